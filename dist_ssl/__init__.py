@@ -1,0 +1,19 @@
+"""Self-supervised image training. Public names load on first use, so this import is light."""
+
+from importlib import import_module
+from typing import Any
+
+_HOMES = {
+    "load_backbone": "dist_ssl.evaluation.trained",
+    "Method": "dist_ssl.methods.base",
+    "Output": "dist_ssl.methods.base",
+    "Clock": "dist_ssl.methods.base",
+    "all_gather": "dist_ssl.distributed.collectives",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dist_ssl' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

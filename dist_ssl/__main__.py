@@ -1,0 +1,3 @@
+from dist_ssl.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Settings: their types, how files and overrides become them, and which may change on resume."""

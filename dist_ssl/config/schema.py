@@ -1,0 +1,244 @@
+"""Every setting, with its default. The docstrings are the source of docs/config.md."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, ByteSize, Field, SerializeAsAny, model_validator
+
+from dist_ssl.config.fields import (
+    Arguments,
+    Count,
+    Location,
+    Names,
+    NotNegative,
+    Positive,
+    Section,
+    Share,
+    Sources,
+    Whole,
+    absolute,
+)
+from dist_ssl.config.methods import MethodSettings
+from dist_ssl.redaction import redact_tree
+
+Side = Annotated[Count, Field(le=4096)]
+Init = Annotated[str, AfterValidator(lambda it: it if it == "pretrained" else absolute(it))]
+
+
+class Data(Section):
+    train: Sources | None = None
+    """Required. A folder of shards or images, a shard, a pattern, a manifest, a URL, or a list."""
+    workers: Whole | Literal["auto"] = "auto"
+    """Loader processes per rank; 0 loads in the rank itself."""
+    lanes: Count = 32
+    """Places in the data that each batch draws from."""
+    skip_shards: Names = []  # noqa: RUF012
+    """Shards that are not read. Their samples keep their places and are replaced."""
+    cache_dir: Location | None = None
+    """For remote and compressed shards; null is the node's temporary folder."""
+    cache_size: ByteSize = ByteSize(100 * 10**9)
+    """Per node, and never more than the disk can spare."""
+    retries: Annotated[Whole, Field(le=100)] = 6
+    """Further tries of a failed download, after 0.5 s, 1 s, 2 s and so on up to 30 s."""
+    stall_seconds: Positive = 30.0
+    """A download that is silent for this long is tried again."""
+
+
+class Views(Section):
+    size: Side = 224
+    """Side of the two main views, in pixels."""
+    min_scale: Annotated[Share, Field(gt=0)] = 0.08
+    """Least share of the image's area in a crop."""
+    flip: Share = 0.5
+    """Probability of a left-right flip."""
+    vertical_flip: Share = 0.0
+    """Probability of an up-down flip."""
+    quarter_turns: bool = False
+    """Turn each view by 0, 90, 180 or 270 degrees."""
+    jitter: tuple[NotNegative, NotNegative, NotNegative, Annotated[Share, Field(le=0.5)]] = (
+        0.8,
+        0.8,
+        0.8,
+        0.2,
+    )
+    """Strength for brightness, contrast, saturation and hue."""
+    jitter_probability: Share = 0.8
+    """Probability that a view gets the jitter."""
+    grey: Share = 0.2
+    """Probability that a view loses its colour."""
+    blur: tuple[Share, Share] = (0.5, 0.5)
+    """Probability of a Gaussian blur for view 1 and view 2; small crops have their mean."""
+    solarize: tuple[Share, Share] = (0.0, 0.0)
+    """Probability for view 1 and view 2."""
+    small_crops: Annotated[Whole, Field(le=32)] = 0
+    """Extra views, for methods that take them."""
+    small_size: Side | None = None
+    """Their side; null is 3/7 of `size`, rounded to a multiple of 16 above 64 px."""
+    small_min_scale: Annotated[Share, Field(gt=0)] = 0.05
+    """Their least area. Their greatest is `min_scale`."""
+    mean: tuple[float, float, float] | None = None
+    """For normalisation; null takes that of `model.init`, else ImageNet's."""
+    std: tuple[Positive, Positive, Positive] | None = None
+    """As `mean`."""
+
+    @property
+    def sizes(self) -> list[int]:
+        """The side of each view."""
+        small = self.size * 3 / 7
+        rounded = 16 * round(small / 16) if self.size > 64 else max(1, round(small))
+        return [self.size] * 2 + [self.small_size or rounded] * self.small_crops
+
+
+class Model(Section):
+    backbone: str = "resnet50"
+    """`convnet`, `resnet18_cifar`, a torchvision ResNet, `timm/NAME` or `module:Class`."""
+    args: Arguments = {}  # noqa: RUF012
+    """Keyword arguments of the backbone, such as timm's `drop_path_rate`."""
+    init: Init | None = None
+    """`pretrained`, a weights file, or another run's folder."""
+    init_prefix: str | None = None
+    """Chooses among several backbones in one weights file, such as `teacher.backbone.`."""
+    freeze_patch_embedding: bool = False
+    """Keep a ViT's patch embedding as it starts."""
+
+
+class Optim(Section):
+    name: Literal["sgd", "lars", "adamw"] = "adamw"
+    """The optimizer."""
+    lr: Positive = 1e-3
+    """The peak learning rate, before `lr_scaling`."""
+    lr_scaling: Literal["none", "linear", "sqrt"] = "none"
+    """Multiplies `lr` by batch_size / 256, or by its root."""
+    final_lr: NotNegative = 0.0
+    """Where the cosine decay ends."""
+    warmup_epochs: NotNegative | None = None
+    """Linear warm-up; null is a tenth of the run, and at most 10 epochs."""
+    weight_decay: NotNegative = 1e-4
+    """Decoupled for AdamW; added to the gradient for SGD and LARS."""
+    final_weight_decay: NotNegative | None = None
+    """If set, weight decay moves to this along a cosine."""
+    decay_1d: bool = False
+    """Decay biases and norm parameters too. LARS never does."""
+    momentum: Annotated[Share, Field(lt=1)] = 0.9
+    """Momentum of SGD and LARS; AdamW's first beta."""
+    trust: Positive = 0.001
+    """LARS's trust coefficient."""
+    clip_grad_norm: Positive | None = None
+    """Greatest norm of the whole gradient."""
+    layer_decay: Annotated[Share, Field(gt=0)] = 1.0
+    """Each backbone block's learning rate is this times that of the block after it."""
+    freeze_backbone_epochs: NotNegative = 0.0
+    """Train only the heads for this long."""
+
+
+class Train(Section):
+    batch_size: Annotated[Count, Field(ge=2)] = 256
+    """Images per step over all ranks."""
+    chunk_size: Annotated[Count, Field(ge=2)] | None = None
+    """Most images per backbone pass over all ranks; null is `batch_size`."""
+    epochs: Positive = 100.0
+    """An epoch is floor(samples / batch_size) steps."""
+    steps: Count | None = None
+    """Replaces `epochs`."""
+    branch_from: Location | None = None
+    """A checkpoint whose whole state starts this new run, with other `optim` settings or length."""
+    stop_at_step: Count | None = None
+    """Pause after this step. The schedule does not change."""
+    precision: Literal["auto", "bf16", "fp32", "fp64"] = "auto"
+    """`auto` is bf16 where the hardware does it natively, else fp32."""
+    compile: bool | Literal["auto"] = "auto"
+    """`torch.compile` of backbone, views and loss tiles; `auto` is on for CUDA."""
+    timeout: Annotated[float, Field(ge=1, le=10**6)] = 600.0
+    """Seconds that a rank waits for the others."""
+
+
+class Checkpoint(Section):
+    every_steps: Count | None = None
+    """Besides `every_minutes`, milestones, a pause, a stop signal and the end."""
+    every_minutes: Positive | None = 10.0
+    """Time between saves."""
+    keep: Count = 2
+    """How many of the newest stay."""
+    milestones: Whole = 5
+    """Evenly spaced over the run, and never pruned."""
+
+
+class Eval(Section):
+    train: Sources | None = None
+    """Labelled data for the kNN bank and the probe, in any form of `data.train`."""
+    test: Sources | None = None
+    """Labelled data that is scored."""
+    label_field: str | None = None
+    """Take labels from this field of each sample's JSON (`a.b` goes deeper), not from `.cls`."""
+    every_epochs: NotNegative | None = 1.0
+    """Also before the first step and after the last. 0 or null turns evaluation off."""
+    k: Count = 200
+    """Neighbours that vote; capped at the bank's size."""
+    fit: Literal["crop", "pad"] = "crop"
+    """`pad` keeps the whole image instead of its centre."""
+    batch_size: Count = 128
+    """Images per backbone pass on each rank."""
+    probe_epochs: Count = 30
+    """Passes of the linear probe over the features; small sets get at least 1,000 steps."""
+    focal_gamma: NotNegative = 0.0
+    """Above 0, the probe uses focal loss."""
+    part_size: Count = 4096
+    """Images per Parquet file of `embed`."""
+
+
+class Log(Section):
+    every_steps: Count = 10
+    """And always the first and the last step."""
+    sample_keys: bool = False
+    """Add each logged step's sample keys to `metrics.jsonl`."""
+    health: bool = True
+    """Measures of the features that need no labels, and their warnings."""
+    pictures: bool = True
+    """Augmented pairs and nearest neighbours in the report."""
+    profile_at_step: Count | None = None
+    """Record a profiler trace of this step and the next two."""
+
+
+class WandB(Section):
+    mode: Literal["auto", "online", "offline", "disabled"] = "auto"
+    """`auto` follows `WANDB_MODE`; without it, online if logged in, else offline."""
+    project: str = "dist-ssl"
+    """The W&B project."""
+    entity: str | None = None
+    """The team or user."""
+    name: str | None = None
+    """null is the run folder's name."""
+    group: str | None = None
+    """The W&B group."""
+    tags: Names = []  # noqa: RUF012
+    """The W&B tags."""
+    images: bool = False
+    """Pictures of your data leave the machine only when this is true."""
+    artifact: bool = False
+    """Upload the final backbone."""
+
+
+class Config(Section):
+    run_dir: Location | None = None
+    """null is `runs/<config name>-<hash>`, the hash being of what a resume may not change."""
+    seed: Whole = 0
+    """Decides the first weights, the order and the views."""
+    data: Data = Data()
+    views: Views = Views()
+    model: Model = Model()
+    method: SerializeAsAny[MethodSettings]
+    optim: Optim = Optim()
+    train: Train = Train()
+    checkpoint: Checkpoint = Checkpoint()
+    eval: Eval = Eval()
+    log: Log = Log()
+    wandb: WandB = WandB()
+
+    @model_validator(mode="after")
+    def _settings_agree(self) -> "Config":
+        if self.views.small_crops and self.views.small_min_scale > self.views.min_scale:
+            raise ValueError("views.small_min_scale must not exceed views.min_scale")
+        return self
+
+    def saved(self) -> dict[str, Any]:
+        """The form that is stored and logged: no credentials, and no `stop_at_step`."""
+        return redact_tree(self.model_dump(mode="json", exclude={"train": {"stop_at_step"}}))

@@ -1,0 +1,1 @@
+"""Finding, indexing, ordering and decoding samples. Loader workers import no torch."""

@@ -1,0 +1,1 @@
+"""Process groups, collectives, batch norm over ranks and stop signals."""

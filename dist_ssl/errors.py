@@ -1,0 +1,48 @@
+"""Faults that the command line reports as one message, with no traceback."""
+
+import traceback
+from typing import Self
+
+
+class Failure(Exception):
+    """Something went wrong that another launch may get past."""
+
+    exit_status = 1
+    # True once every rank holds this fault, so that only the first rank prints it.
+    shared = False
+
+    def on_all_ranks(self) -> Self:
+        self.shared = True
+        return self
+
+
+class UserError(Failure):
+    """A mistake in the user's input. The message names the cause and the way out."""
+
+    exit_status = 2
+
+
+class Stopped(Failure):
+    """A signal asked the job to stop."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
+        self.exit_status = 128 + signal_number
+
+    def __str__(self) -> str:
+        return f"Stopped by signal {self.args[0]}. Run the same command to go on."
+
+
+def missing_extra(purpose: str, extra: str) -> UserError:
+    return UserError(
+        f"{purpose} needs the '{extra}' extra. In a clone of dist-ssl: pip install '.[{extra}]'"
+    )
+
+
+def as_failure(error: BaseException) -> Failure:
+    """Any error in a form that can travel to another process. Only bugs keep their traceback."""
+    if isinstance(error, Failure):
+        return error
+    if isinstance(error, OSError):
+        return Failure(str(error))
+    return Failure("".join(traceback.format_exception(error)).rstrip())

@@ -1,0 +1,1 @@
+"""Features of a trained backbone, and what is done with them."""

@@ -1,0 +1,23 @@
+"""Loss functions that need only torch.
+
+In `(2B, C)` tensors, rows i and i + B are the two views of image i. Half-precision input is
+computed in float32. With `gather=True` a call is a collective, and so is its backward pass.
+"""
+
+from dist_ssl.losses.contrastive import (
+    contrastive_loss,
+    contrastive_loss_best_worst,
+    decoupled_contrastive_loss,
+    query_key_loss,
+)
+from dist_ssl.losses.cosine import cosine_sim_loss
+from dist_ssl.losses.focal import focal_loss
+
+__all__ = [
+    "contrastive_loss",
+    "contrastive_loss_best_worst",
+    "cosine_sim_loss",
+    "decoupled_contrastive_loss",
+    "focal_loss",
+    "query_key_loss",
+]

@@ -1,0 +1,99 @@
+"""DINO (Caron et al., 2021)."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dist_ssl.distributed.collectives import Shares, sum_over_ranks
+from dist_ssl.losses.rows import unit_rows, widen
+from dist_ssl.methods.base import Clock, Method, Output
+from dist_ssl.models.heads import per_view
+
+_FIRST_TEACHER_TEMPERATURE = 0.04
+
+
+def distillation_losses(student: Tensor, teacher: Tensor) -> Tensor:
+    """Logits `(V, B, K)` and `(2, B, K)` to `(B,)`: cross-entropy, averaged over unlike views."""
+    log_student, targets = student.log_softmax(2), teacher.softmax(2)
+    all_pairs = (targets.sum(0) * log_student.sum(0)).sum(1)
+    same_view = (targets * log_student[:2]).sum((0, 2))
+    return (same_view - all_pairs) / (2 * len(student) - 2)
+
+
+class Prototypes(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        """`(N, C)` to `(N, K)` cosines."""
+        return widen(F.linear(unit_rows(input), unit_rows(self.weight)))
+
+
+class DINO(Method):
+    takes_small_crops = True
+    evaluates_teacher = True
+    centre: Tensor
+
+    def __init__(
+        self,
+        feature_dim: int,
+        hidden_dim: int,
+        out_dim: int,
+        bottleneck_dim: int,
+        head_batch_norm: bool,
+        temperature: float,
+        teacher_temperature: float,
+        teacher_warmup_epochs: float,
+        teacher_momentum: float,
+        centre_momentum: float,
+        freeze_prototypes_epochs: float,
+    ) -> None:
+        super().__init__(teacher_momentum=teacher_momentum)
+        self.projector = nn.Sequential()
+        for width in (feature_dim, hidden_dim):
+            self.projector.append(_linear(width, hidden_dim, bias=not head_batch_norm))
+            if head_batch_norm:
+                self.projector.append(nn.BatchNorm1d(hidden_dim))
+            self.projector.append(nn.GELU())
+        self.projector.append(_linear(hidden_dim, bottleneck_dim, bias=True))
+        self.prototypes = Prototypes(bottleneck_dim, out_dim, bias=False)
+        self.teacher_projector = self.follower_of(self.projector)
+        self.teacher_prototypes = self.follower_of(self.prototypes)
+        self.register_buffer("centre", torch.zeros(out_dim))
+        self.temperature, self.teacher_temperature = temperature, teacher_temperature
+        self.teacher_warmup_epochs = teacher_warmup_epochs
+        self.centre_momentum = centre_momentum
+        self.freeze_prototypes_epochs = freeze_prototypes_epochs
+
+    def forward(self, views: list[Tensor], teacher_views: list[Tensor], clock: Clock) -> Output:
+        shares, count = Shares.of(views[0]), len(views[0])
+        projections = per_view(self.projector, views)
+        student = self.prototypes(projections) / self.temperature
+        teacher = self.teacher_prototypes(per_view(self.teacher_projector, teacher_views))
+        sharpened = (teacher - self.centre) / self.teacher_temperature_at(clock)
+        losses = distillation_losses(
+            student.unflatten(0, (-1, count)), sharpened.unflatten(0, (2, count))
+        )
+        batch_mean = sum_over_ranks(teacher.sum(0)) / (2 * shares.total)
+        self.centre.lerp_(batch_mean, 1 - self.centre_momentum)
+        return Output(shares.mean(losses), projections[: 2 * count])
+
+    def teacher_temperature_at(self, clock: Clock) -> float:
+        if clock.epoch >= self.teacher_warmup_epochs:
+            return self.teacher_temperature
+        rise = self.teacher_temperature - _FIRST_TEACHER_TEMPERATURE
+        return _FIRST_TEACHER_TEMPERATURE + rise * clock.epoch / self.teacher_warmup_epochs
+
+    def levels(self, batch_size: int) -> tuple[float, float]:
+        return 0.0, math.log(len(self.centre))
+
+    def learning_rate(self, head: str, clock: Clock, scheduled: float, peak: float) -> float:
+        frozen = head == "prototypes" and clock.epoch < self.freeze_prototypes_epochs
+        return 0.0 if frozen else scheduled
+
+
+def _linear(inputs: int, outputs: int, *, bias: bool) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs, bias=bias)
+    nn.init.trunc_normal_(layer.weight, std=0.02)
+    if bias:
+        nn.init.zeros_(layer.bias)
+    return layer

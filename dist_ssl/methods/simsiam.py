@@ -1,0 +1,25 @@
+"""SimSiam (Chen and He, 2021)."""
+
+from torch import Tensor
+
+from dist_ssl.losses import cosine_sim_loss
+from dist_ssl.methods.base import Clock, Method, Output
+from dist_ssl.models.heads import mlp, per_view
+
+
+class SimSiam(Method):
+    def __init__(self, feature_dim: int, hidden_dim: int, out_dim: int) -> None:
+        super().__init__()
+        self.projector = mlp(feature_dim, hidden_dim, hidden_dim, out_dim, output="fixed_norm")
+        self.predictor = mlp(out_dim, max(1, out_dim // 4), out_dim, output="bias")
+
+    def forward(self, views: list[Tensor], teacher_views: list[Tensor], clock: Clock) -> Output:
+        projections = per_view(self.projector, views)
+        predictions = per_view(self.predictor, projections.chunk(2))
+        return Output(cosine_sim_loss(projections, predictions, gather=True), projections)
+
+    def levels(self, batch_size: int) -> tuple[float, float]:
+        return -1.0, 1.0
+
+    def learning_rate(self, head: str, clock: Clock, scheduled: float, peak: float) -> float:
+        return peak if head == "predictor" else scheduled

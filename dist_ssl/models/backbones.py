@@ -1,0 +1,116 @@
+"""Backbones: modules that map `(N, 3, H, W)` images to `(N, D)` features."""
+
+import difflib
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from dist_ssl import plugins
+from dist_ssl.config.fields import names_a_class
+from dist_ssl.errors import UserError
+
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+# These would make a library load a file or a URL of its own accord.
+_LOADING_ARGUMENTS = ("pretrained", "checkpoint_path", "weights", "cache_dir")
+
+
+@dataclass(frozen=True)
+class BackboneSpec:
+    """All that it takes to rebuild a backbone and feed it."""
+
+    name: str
+    size: int
+    args: dict[str, Any] = field(default_factory=dict)
+    mean: tuple[float, ...] = IMAGENET_MEAN
+    std: tuple[float, ...] = IMAGENET_STD
+
+
+class ConvNet(nn.Sequential):
+    """Four blocks that learn in CPU minutes; 128 features."""
+
+    def __init__(self) -> None:
+        layers: list[nn.Module] = []
+        for inputs, outputs, stride in ((3, 16, 2), (16, 64, 2), (64, 128, 2), (128, 128, 1)):
+            convolution = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
+            layers += [convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
+        super().__init__(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
+def build_backbone(spec: BackboneSpec, *, several_sizes: bool = False) -> nn.Module:
+    """With random weights. `several_sizes` makes a ViT accept crops other than `spec.size`."""
+    if names_a_class(spec.name):
+        return plugins.construct("model.backbone", spec.name, nn.Module, **spec.args)
+    for key in spec.args:
+        if key.startswith(_LOADING_ARGUMENTS):
+            raise UserError(f"model.args.{key} is not allowed. Choose weights with model.init.")
+    try:
+        if spec.name == "convnet":
+            return ConvNet(**spec.args)
+        if spec.name.startswith("timm/"):
+            return timm_model(spec, several_sizes=several_sizes)
+        return _resnet(spec)
+    except TypeError as error:
+        raise UserError(f"model.args do not fit {spec.name}: {error}.") from None
+
+
+def _resnet(spec: BackboneSpec) -> nn.Module:
+    from torchvision import models
+
+    known = [name for name in models.list_models(models) if "resnet" in name or "resnext" in name]
+    name = "resnet18" if spec.name == "resnet18_cifar" else spec.name
+    if name not in known:
+        raise UserError(
+            f"model.backbone: {spec.name} is not convnet, resnet18_cifar, timm/NAME, module:Class "
+            f"or one of {', '.join(known)}."
+        )
+    model = models.get_model(name, **spec.args)
+    model.fc = nn.Identity()
+    if spec.name == "resnet18_cifar":
+        model.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
+        nn.init.kaiming_normal_(model.conv1.weight, mode="fan_out", nonlinearity="relu")
+        model.maxpool = nn.Identity()
+    return model
+
+
+def timm_model(spec: BackboneSpec, *, several_sizes: bool = False, pretrained: bool = False) -> Any:
+    import timm
+
+    name = spec.name.removeprefix("timm/")
+    if ":" in name or not timm.is_model(name):
+        nearest = difflib.get_close_matches(name, timm.list_models(), n=1, cutoff=0)[0]
+        raise UserError(f"model.backbone: timm has no model {name}. The nearest is timm/{nearest}.")
+    if "." in name and name not in timm.list_pretrained():
+        tagged = timm.list_pretrained(name.partition(".")[0] + ".*")
+        raise UserError(f"model.backbone: timm has no weights {name}. It has: {', '.join(tagged)}.")
+    # Only by trying can one learn whether a timm model takes these.
+    sizings: list[dict[str, Any]] = [
+        {"img_size": spec.size, "dynamic_img_size": True}
+    ] * several_sizes
+    for sizing in [*sizings, {"img_size": spec.size}]:
+        try:
+            return timm.create_model(name, pretrained, **{"num_classes": 0, **sizing, **spec.args})
+        except TypeError as error:
+            if "img_size" not in str(error):
+                raise
+    return timm.create_model(name, pretrained, **{"num_classes": 0, **spec.args})
+
+
+def feature_width(backbone: nn.Module, name: str, sizes: list[int]) -> int:
+    """Found by trying each size of view, which also shows that the backbone takes it."""
+    was_training = backbone.training
+    backbone.eval()
+    for size in sorted(set(sizes)):
+        try:
+            with torch.no_grad():
+                features = backbone(torch.zeros(2, 3, size, size))
+        except (RuntimeError, AssertionError) as error:
+            raise UserError(
+                f"{name} cannot take views of {size} px: {error} Set views.size, views.small_size "
+                "or views.small_crops to suit it."
+            ) from None
+        if not isinstance(features, torch.Tensor) or features.dim() != 2:
+            raise UserError(f"model.backbone: {name} must return one (N, D) tensor of features.")
+    backbone.train(was_training)
+    return features.shape[1]

@@ -1,0 +1,33 @@
+"""Users' own classes, named in a config as `module:Class`."""
+
+import importlib
+import inspect
+import os
+import sys
+from typing import Any, TypeVar
+
+from dist_ssl.errors import UserError
+
+T = TypeVar("T")
+
+
+def construct(setting: str, name: str, base: type[T], /, *args: Any, **kwargs: Any) -> T:
+    """Import `module:Class`, which must be a subclass of `base`, and call it."""
+    module_name, _, class_name = name.partition(":")
+    # `python -m dist_ssl` finds modules in the working folder, so `dist-ssl` must too.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        found = getattr(importlib.import_module(module_name), class_name)
+    except (ImportError, AttributeError) as error:
+        raise UserError(
+            f"{setting}: cannot load {name} ({error}). "
+            "The module must be installed, on PYTHONPATH or in the working folder."
+        ) from None
+    if not (inspect.isclass(found) and issubclass(found, base)):
+        raise UserError(f"{setting}: {name} must be a subclass of {base.__name__}.")
+    try:
+        inspect.signature(found).bind(*args, **kwargs)
+    except TypeError as error:
+        raise UserError(f"{setting}: the arguments do not fit {name}: {error}.") from None
+    return found(*args, **kwargs)

@@ -1,0 +1,1 @@
+"""The run folder: its status, lock, metrics and checkpoint files."""

@@ -1,0 +1,1 @@
+"""The `train` command: `launch` sets a run up, `loop` drives it, `step` does the mathematics."""

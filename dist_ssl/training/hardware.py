@@ -1,0 +1,78 @@
+"""How a device computes fastest, and how tensors reach it."""
+
+import ctypes
+import platform
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dist_ssl.config.schema import Train
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+class Hardware:
+    """Weights are kept in `dtype`; bf16 is autocast on top of float32."""
+
+    def __init__(self, settings: Train, device: torch.device) -> None:
+        self.device = device
+        native = "bf16" if has_native_bf16(device) else "fp32"
+        self.precision = native if settings.precision == "auto" else settings.precision
+        self.dtype = torch.float64 if self.precision == "fp64" else torch.float32
+        self.is_cuda = device.type == "cuda"
+        self.compiles = self.is_cuda if settings.compile == "auto" else settings.compile
+        self._copy_stream = torch.cuda.Stream(device) if self.is_cuda else None
+        if self.is_cuda:
+            torch.backends.cudnn.benchmark = True
+            torch.set_float32_matmul_precision("high")
+        else:
+            _keep_freed_memory()
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        if self.precision != "bf16":
+            return nullcontext()
+        # The cache would have all views share one bf16 copy of a weight, and add their gradients
+        # in bf16.
+        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
+
+    def host_pixels(self, shape: tuple[int, ...]) -> Tensor:
+        if not self.is_cuda:
+            return torch.empty(shape, dtype=torch.uint8, device="cpu")
+        # Loader threads call this, and a thread's current GPU is the first until it is set.
+        with torch.cuda.device(self.device):
+            return torch.empty(shape, dtype=torch.uint8, pin_memory=True)
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """Copy on a side stream. The host runs ahead, so the copy overlaps earlier kernels."""
+        if self._copy_stream is None:
+            return tensor.to(self.device)
+        with torch.cuda.stream(self._copy_stream):
+            copy = tensor.pin_memory().to(self.device, non_blocking=True)
+        compute = torch.cuda.current_stream(self.device)
+        compute.wait_stream(self._copy_stream)
+        copy.record_stream(compute)
+        return copy
+
+    def seed(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+        if self.is_cuda:
+            torch.cuda.manual_seed(seed)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands each large tensor back to the kernel, and the next step faults it in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 32 * 2**20)
+        libc.mallopt(trim_threshold, 2**30)

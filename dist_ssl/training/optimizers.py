@@ -1,0 +1,96 @@
+"""SGD, LARS and AdamW over groups of parameters that share a learning rate and a decay."""
+
+import re
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dist_ssl.config.schema import Optim
+
+
+class LARS(torch.optim.Optimizer):
+    """SGD whose step for each weight is scaled to that weight's norm (You et al., 2017).
+
+    Biases and norm parameters, known by having one dimension, get neither that nor decay.
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float,
+        momentum: float = 0.9,
+        weight_decay: float = 0.0,
+        trust: float = 0.001,
+    ) -> None:
+        defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "trust": trust}
+        super().__init__(params, defaults)
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            used = [it for it in group["params"] if it.grad is not None]
+            weights = [it for it in used if it.dim() > 1]
+            others = [it for it in used if it.dim() <= 1]
+            if not used:
+                continue
+            updates = [*self._scaled(weights, group), *(it.grad for it in others)]
+            for parameter in used:
+                if not self.state[parameter]:
+                    self.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+            velocities = [self.state[it]["momentum_buffer"] for it in weights + others]
+            torch._foreach_mul_(velocities, group["momentum"])
+            torch._foreach_add_(velocities, updates)
+            torch._foreach_add_(weights + others, velocities, alpha=-group["lr"])
+
+    def _scaled(self, weights: list[Any], group: dict[str, Any]) -> tuple[Tensor, ...]:
+        if not weights:
+            return ()
+        updates = torch._foreach_add(
+            [it.grad for it in weights], weights, alpha=group["weight_decay"]
+        )
+        sizes, lengths = (torch.stack(torch._foreach_norm(it)) for it in (weights, updates))
+        ratios = torch.where((sizes > 0) & (lengths > 0), group["trust"] * sizes / lengths, 1)
+        torch._foreach_mul_(updates, ratios.unbind())
+        return updates
+
+
+def block_depths(backbone: nn.Module) -> dict[str, int]:
+    """For each parameter, how many blocks come after its own.
+
+    A block is a numbered child such as `layer2.1` or `blocks.7`, or else a top-level one. Norms
+    and loose parameters go with their neighbour.
+    """
+    numbers: dict[str, int] = {}
+    blocks: list[str] = []
+    for name, parameter in backbone.named_parameters():
+        match = re.match(r"(.*?\b\d+|[^.]+)\.", name)
+        if match and parameter.dim() > 1 and match[1] not in blocks:
+            blocks.append(match[1])
+        numbers[name] = max(1, len(blocks))
+    return {name: max(1, len(blocks)) - number for name, number in numbers.items()}
+
+
+def build_optimizer(
+    backbone: nn.Module, method: nn.Module, settings: Optim
+) -> torch.optim.Optimizer:
+    """Each group says which `head` it is of (None: the backbone), its `lr_scale`, and if it `decays`."""
+    members = defaultdict(list)
+    depths = block_depths(backbone)
+    for module in (backbone, method):
+        for name, parameter in module.named_parameters():
+            head = None if module is backbone else name.partition(".")[0]
+            scale = settings.layer_decay ** depths[name] if module is backbone else 1.0
+            if parameter.requires_grad:
+                members[head, scale, settings.decay_1d or parameter.dim() > 1].append(parameter)
+    groups = [
+        {"params": parameters, "head": head, "lr_scale": scale, "decays": decays}
+        for (head, scale, decays), parameters in members.items()
+    ]
+    if settings.name == "lars":
+        return LARS(groups, settings.lr, settings.momentum, trust=settings.trust)
+    if settings.name == "sgd":
+        return torch.optim.SGD(groups, settings.lr, settings.momentum, foreach=True)
+    fused = not next(iter(members.values()))[0].is_meta
+    return torch.optim.AdamW(groups, settings.lr, betas=(settings.momentum, 0.999), fused=fused)

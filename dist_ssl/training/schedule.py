@@ -1,0 +1,65 @@
+"""A run's length, and everything that is a function of the step."""
+
+import math
+
+from dist_ssl.config.schema import Config
+from dist_ssl.errors import UserError
+from dist_ssl.methods.base import Clock
+
+
+class Schedule:
+    """A `step` counts the updates done so far."""
+
+    def __init__(self, config: Config, steps_per_epoch: int) -> None:
+        self.config, self.steps_per_epoch = config, steps_per_epoch
+        train, optim = config.train, config.optim
+        self.total_steps = train.steps or max(1, round(train.epochs * steps_per_epoch))
+        self.last_step = min(self.total_steps, train.stop_at_step or self.total_steps)
+        if optim.warmup_epochs is None:
+            self.warmup_steps = min(self.total_steps // 10, 10 * steps_per_epoch)
+        else:
+            self.warmup_steps = round(optim.warmup_epochs * steps_per_epoch)
+        if self.warmup_steps >= self.total_steps:
+            raise UserError(
+                f"The warm-up ({self.warmup_steps:,} steps) is as long as the run "
+                f"({self.total_steps:,} steps). Lower optim.warmup_epochs."
+            )
+        power = {"none": 0, "linear": 1, "sqrt": 0.5}[optim.lr_scaling]
+        self.peak_lr = optim.lr * (train.batch_size / 256) ** power
+
+    def clock(self, step: int) -> Clock:
+        return Clock(step, self.total_steps, self.steps_per_epoch)
+
+    def lr(self, step: int) -> float:
+        """Of the update that follows `step`."""
+        if step < self.warmup_steps:
+            return self.peak_lr * (step + 1) / self.warmup_steps
+        final = self.config.optim.final_lr
+        return self.clock(step).cosine(self.peak_lr, final, first_step=self.warmup_steps)
+
+    def weight_decay(self, step: int) -> float:
+        first, final = self.config.optim.weight_decay, self.config.optim.final_weight_decay
+        return first if final is None else self.clock(step).cosine(first, final)
+
+    def backbone_is_frozen(self, step: int) -> bool:
+        return self.clock(step).epoch < self.config.optim.freeze_backbone_epochs
+
+    def logs(self, step: int) -> bool:
+        return step in (1, self.total_steps) or step % self.config.log.every_steps == 0
+
+    def evaluates(self, step: int) -> bool:
+        if not self.config.eval.every_epochs:
+            return False
+        every = max(1, round(self.config.eval.every_epochs * self.steps_per_epoch))
+        return step == self.total_steps or step % every == 0
+
+    def is_milestone(self, step: int) -> bool:
+        """The first step at or past each even share of the run."""
+        count = self.config.checkpoint.milestones
+        return (
+            step > 0 and step * count // self.total_steps > (step - 1) * count // self.total_steps
+        )
+
+    def saves(self, step: int) -> bool:
+        every = self.config.checkpoint.every_steps or math.inf
+        return step == self.last_step or step % every == 0 or self.is_milestone(step)
