@@ -1,4 +1,4 @@
-"""The commands: parse, call, print. Each imports what it needs, so that the light ones start fast."""
+"""The commands: parse, call, print. Each imports what it needs, so the light ones start fast."""
 
 import json
 import os
@@ -207,7 +207,7 @@ def _ranks(timeout: float) -> Iterator["World"]:
 def _report(fault: Failure) -> int:
     say(str(fault) if fault.exit_status > 128 else f"Error: {fault}", any_rank=not fault.shared)
     # torchrun hides our exit status, so launch scripts learn from this file not to try again.
-    if isinstance(fault, UserError) and (path := os.environ.get("DIST_SSL_MISTAKE_FILE")):
+    if fault.lasting and (path := os.environ.get("DIST_SSL_MISTAKE_FILE")):
         with suppress(OSError):
             Path(path).write_text(printable(str(fault)) + "\n")
     return fault.exit_status

@@ -10,6 +10,8 @@ class Failure(Exception):
     exit_status = 1
     # True once every rank holds this fault, so that only the first rank prints it.
     shared = False
+    # True if the same command would fail in the same way again.
+    lasting = False
 
     def on_all_ranks(self) -> Self:
         self.shared = True
@@ -20,6 +22,13 @@ class UserError(Failure):
     """A mistake in the user's input. The message names the cause and the way out."""
 
     exit_status = 2
+    lasting = True
+
+
+class InUse(UserError):
+    """Another job holds the folder. After a restart, that may be the last launch on its way out."""
+
+    lasting = False
 
 
 class Stopped(Failure):

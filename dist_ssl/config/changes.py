@@ -6,8 +6,17 @@ from dist_ssl.config.schema import Config
 from dist_ssl.errors import UserError
 
 # The data set is compared by its content, so where it lies is free.
-_FREE = ("run_dir", "data.", "checkpoint.", "eval.", "log.", "wandb.")
-_FREE += ("train.stop_at_step", "train.timeout", "train.compile")
+_FREE = (
+    "run_dir",
+    "data.",
+    "checkpoint.",
+    "eval.",
+    "log.",
+    "wandb.",
+    "train.stop_at_step",
+    "train.timeout",
+    "train.compile",
+)
 _NOTED = ("data.skip_shards", "train.chunk_size", "train.precision")
 _FREE_IN_A_BRANCH = ("optim.", "train.epochs", "train.steps", "train.branch_from", "model.init")
 

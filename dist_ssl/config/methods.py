@@ -4,7 +4,11 @@ from typing import Any, ClassVar
 
 from dist_ssl.config.fields import Arguments, Count, NotNegative, Positive, Section, Share
 
-_BYOL_VIEWS = {"jitter": (0.4, 0.4, 0.2, 0.1), "blur": (1.0, 0.1), "solarize": (0.0, 0.2)}
+_BYOL_VIEWS: dict[str, Any] = {
+    "jitter": (0.4, 0.4, 0.2, 0.1),
+    "blur": (1.0, 0.1),
+    "solarize": (0.0, 0.2),
+}
 _LARGEST_SIZE_WITHOUT_SMALL_CROPS = 64
 
 

@@ -41,7 +41,9 @@ def read_override(argument: str) -> dict[str, Any]:
     text = text.strip()
     # Braces also open a shard pattern, which has no `: ` inside.
     is_mapping = text.startswith("{") and (": " in text or text == "{}")
-    value = _parse(text, key) if is_mapping or text.startswith(("[", '"', "'")) else _scalar(text)
+    value: Any = (
+        _parse(text, key) if is_mapping or text.startswith(("[", '"', "'")) else _scalar(text)
+    )
     for part in reversed(key.split(".")):
         value = {part: value}
     return value

@@ -58,7 +58,7 @@ class Dataset:
         return samples
 
     def fingerprint(self) -> str:
-        """The same wherever the data lies. Indexing makes sure that the first shard has a digest."""
+        """The same wherever the data lies. Indexing gives the first shard a digest."""
         first = next(
             (shard.digest for shard in self.shards if shard.count and not shard.skipped), ""
         )

@@ -38,7 +38,7 @@ def check_cache(dataset: Dataset, store: ShardStore, lanes: int) -> str | None:
 
 
 class FetchAhead:
-    """`wanted(step)` gives the shards that this rank reads at that step, and those it reads next."""
+    """`wanted(step)` gives the shards that this rank reads at that step, then the next ones."""
 
     def __init__(
         self, dataset: Dataset, store: ShardStore, wanted: Callable[[int], list[int]], workers: int

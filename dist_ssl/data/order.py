@@ -99,7 +99,7 @@ class Order:
         return first * self.steps_per_epoch + done + np.array(positions) - first
 
     def _shuffle_shards(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        """The shards that hold samples in this epoch's order, and where each ends in the sequence."""
+        """The epoch's order of the shards that hold samples, and where each one's items end."""
         filled = np.flatnonzero(self.counts)
         shards = filled[permutation(len(filled), self.seed, Purpose.SHARD_ORDER, epoch)]
         return shards, self.counts[shards].cumsum()

@@ -1,4 +1,4 @@
-"""A folder of images to shuffled WebDataset shards and a manifest. The same input gives the same bytes."""
+"""Images to shuffled WebDataset shards and a manifest. The same input gives the same bytes."""
 
 import io
 import json

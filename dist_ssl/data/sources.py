@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import islice
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from dist_ssl.config.fields import is_url
 from dist_ssl.data import manifest
@@ -32,7 +32,7 @@ def list_shards(
     for item in found:
         if isinstance(item, str):
             by_folder[parent_of(item)].append(item)
-    counted = {}
+    counted: dict[str, Shard] = {}
     for folder, urls in by_folder.items():
         _refuse_unfinished(folder)
         counted |= {shard.url: shard for shard in manifest.with_counts(urls, storage)}
@@ -47,7 +47,7 @@ def _expand_braces(source: str) -> list[str]:
     try:
         _refuse_huge_ranges(source)
         locations = list(islice(braceexpand(source, escape=False), MOST_SHARDS + 1))
-    except UnbalancedBracesError:
+    except ValueError:
         raise UserError(f"The braces in {source} do not pair up.") from None
     if len(locations) > MOST_SHARDS:
         raise UserError(f"{source} names more than {MOST_SHARDS:,} shards.")

@@ -40,7 +40,7 @@ class Storage:
     beat: Callable[..., None] = field(default=_no_beat)
 
     def retrying(self, url: str, attempt: Callable[[], T], *, optional: bool = False) -> T:
-        """Raises ShardFault if the file is refused or damaged, and Failure if it is out of reach."""
+        """Raises ShardFault if the file is refused or damaged, Failure if it is out of reach."""
         tries = 0
         while True:
             self.beat(4 * self.settings.stall_seconds + _LONGEST_PAUSE)

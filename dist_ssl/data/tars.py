@@ -91,7 +91,7 @@ class Table:
 
 
 def scan(file: BinaryIO, beat: Callable[[], None] = lambda: None) -> Table:
-    """Index an uncompressed tar, calling `beat` as it goes. Raises ShardFault unless it is whole."""
+    """Index an uncompressed tar, calling `beat` as it goes. Raises ShardFault if it is damaged."""
     images: list[tuple[str, Span]] = []
     companions: dict[tuple[str, int], list[Span]] = defaultdict(list)
     for name, span in _members(file, beat):

@@ -31,7 +31,7 @@ def effective_rank(gram: Tensor) -> float:
 def projection_health(
     projections: Tensor, shares: Shares, *, contrastive: bool
 ) -> dict[str, Tensor]:
-    """Of all ranks' `(2B, C)` projections; `shares` counts images. A collective with no host read."""
+    """Of all ranks' `(2B, C)` projections; `shares` counts images. A collective; no host read."""
     first, second = unit_rows(projections).chunk(2)
     images = shares.total
     own = torch.cat([first.sum(0) + second.sum(0), first.square().sum(0) + second.square().sum(0)])

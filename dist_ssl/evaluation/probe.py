@@ -1,4 +1,4 @@
-"""A linear classifier on frozen features, with its learning rate chosen on held-out training rows."""
+"""A linear classifier on frozen features, its learning rate chosen on held-out training rows."""
 
 import math
 from collections.abc import Sequence

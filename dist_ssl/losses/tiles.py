@@ -156,7 +156,7 @@ class NegativesLogSumExp(torch.autograd.Function):
 
 
 class KeysLogSumExp(torch.autograd.Function):
-    """`(n, C)` queries and `(m, C)` constant keys to `(n,)`: log sum of exp(logit) over the keys."""
+    """`(n, C)` queries and `(m, C)` constant keys to `(n,)`: log sum of exp(logit) over keys."""
 
     @staticmethod
     def forward(ctx: Any, queries: Tensor, keys: Tensor, temperature: float) -> Tensor:

@@ -1,5 +1,7 @@
 """One file for each method: its heads, its loss and its teacher."""
 
+from collections.abc import Callable
+
 from dist_ssl import plugins
 from dist_ssl.config.methods import MethodSettings
 from dist_ssl.methods.base import Method
@@ -10,7 +12,7 @@ from dist_ssl.methods.mocov3 import MoCoV3
 from dist_ssl.methods.simclr import SimCLR
 from dist_ssl.methods.simsiam import SimSiam
 
-_BUILT_IN: dict[str, type[Method]] = {
+_BUILT_IN: dict[str, Callable[..., Method]] = {
     method.__name__.lower(): method for method in (SimCLR, BYOL, SimSiam, DCL, MoCoV3, DINO)
 }
 

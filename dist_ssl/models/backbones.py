@@ -74,16 +74,24 @@ def _resnet(spec: BackboneSpec) -> nn.Module:
     return model
 
 
-def timm_model(spec: BackboneSpec, *, several_sizes: bool = False, pretrained: bool = False) -> Any:
+def check_timm_name(backbone: str) -> str:
+    """Return timm's own name. Its `source:name` forms are refused, since they fetch a config."""
     import timm
 
-    name = spec.name.removeprefix("timm/")
+    name = backbone.removeprefix("timm/")
     if ":" in name or not timm.is_model(name):
         nearest = difflib.get_close_matches(name, timm.list_models(), n=1, cutoff=0)[0]
         raise UserError(f"model.backbone: timm has no model {name}. The nearest is timm/{nearest}.")
     if "." in name and name not in timm.list_pretrained():
         tagged = timm.list_pretrained(name.partition(".")[0] + ".*")
         raise UserError(f"model.backbone: timm has no weights {name}. It has: {', '.join(tagged)}.")
+    return name
+
+
+def timm_model(spec: BackboneSpec, *, several_sizes: bool = False, pretrained: bool = False) -> Any:
+    import timm
+
+    name = check_timm_name(spec.name)
     # Only by trying can one learn whether a timm model takes these.
     sizings: list[dict[str, Any]] = [
         {"img_size": spec.size, "dynamic_img_size": True}

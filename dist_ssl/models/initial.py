@@ -5,7 +5,7 @@ from pathlib import Path
 
 from dist_ssl.config.schema import Config
 from dist_ssl.errors import Failure, UserError
-from dist_ssl.models.backbones import BackboneSpec, timm_model
+from dist_ssl.models.backbones import BackboneSpec, check_timm_name, timm_model
 from dist_ssl.models.weights import Weights
 
 
@@ -28,7 +28,9 @@ def initial_weights(config: Config) -> tuple[BackboneSpec, Weights | None]:
 def _with_timm_normalisation(spec: BackboneSpec) -> BackboneSpec:
     import timm
 
+    check_timm_name(spec.name)
     published = timm.models.get_pretrained_cfg(spec.name.removeprefix("timm/"))
+    assert published is not None
     return replace(spec, mean=tuple(published.mean), std=tuple(published.std))
 
 
@@ -36,7 +38,7 @@ def _from_hub(spec: BackboneSpec) -> Weights:
     import timm
 
     # timm's ResNets have torchvision's layout and names.
-    name = spec.name.removeprefix("timm/")
+    name = check_timm_name(spec.name) if spec.name.startswith("timm/") else spec.name
     published = timm.models.get_pretrained_cfg(name) if timm.is_model(name) else None
     if not (published and published.has_weights):
         raise UserError(

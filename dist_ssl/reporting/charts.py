@@ -11,7 +11,11 @@ class Chart(NamedTuple):
 
 SECTIONS = {
     "Learning": (
-        Chart("Loss against its levels", ("loss", "loss_best", "loss_worst"), "A low loss alone does not mean good features."),
+        Chart(
+            "Loss against its levels",
+            ("loss", "loss_best", "loss_worst"),
+            "A low loss alone does not mean good features.",
+        ),
         Chart("kNN accuracy (%)", ("knn_top1",), "On held-out labels. Compare runs by this."),
         Chart("Learning rate", ("lr",), ""),
         Chart("Gradient norm", ("grad_norm",), "Before clipping."),
@@ -20,11 +24,15 @@ SECTIONS = {
         Chart("Effective rank", ("effective_rank",), "How many directions the features use."),
         Chart("Spread of the projections", ("spread",), "1 is evenly spread, 0 is collapsed."),
         Chart("Similarity", ("partner_similarity", "other_similarity"), "The gap should open."),
-        Chart("Partner ranks first (%)", ("partner_top1",), "Near 100 early on: the views are too easy."),
+        Chart(
+            "Partner ranks first (%)",
+            ("partner_top1",),
+            "Near 100 early on: the views are too easy.",
+        ),
     ),
     "Speed": (
         Chart("Images per second", ("images_per_s",), "Source images, over all ranks."),
         Chart("Share of time waiting for data", ("data_wait",), "On the rank that waits most."),
         Chart("Device memory (GB)", ("device_memory_gb",), "Peak, on the fullest GPU."),
     ),
-}  # fmt: skip
+}

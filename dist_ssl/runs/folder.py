@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -44,7 +45,25 @@ def new_default(config: Config, name: str, data_fingerprint: str) -> str:
     return _default_prefix(config, name) + data_fingerprint[:4]
 
 
+def check_outlives_container(run_dir: Path) -> None:
+    """The image's entry point asks for this, by the environment."""
+    if os.environ.get("DIST_SSL_NEEDS_MOUNT") != "1":
+        return
+    kinds = {}
+    for line in Path("/proc/self/mounts").read_text().splitlines():
+        _, point, kind, *_ = line.split()
+        kinds[Path(re.sub(r"\\(\d{3})", lambda code: chr(int(code[1], 8)), point))] = kind
+    real = run_dir.resolve()
+    mount = next((path for path in (real, *real.parents) if path in kinds), Path("/"))
+    if mount == Path("/") or kinds[mount] in ("tmpfs", "ramfs"):
+        raise UserError(
+            f"{run_dir} would vanish with this container, and every checkpoint with it. Mount a "
+            "folder (docker run -v HOST_FOLDER:/runs) and set run_dir=/runs/NAME."
+        )
+
+
 def claim(run_dir: Path) -> Owner:
+    check_outlives_container(run_dir)
     ours = read_status(run_dir) or any(
         (path / checkpoints.STATE).exists() for path in checkpoints.saved(run_dir).values()
     )

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from dist_ssl.errors import UserError
+from dist_ssl.errors import InUse, UserError
 from dist_ssl.files import try_lock, write_atomically
 from dist_ssl.redaction import redact
 
@@ -163,7 +163,7 @@ class Owner:
             time.sleep(0.1)
         lock.close()
         owner = f" (process {first['pid']} on {first['host']})" if first else ""
-        raise UserError(
+        raise InUse(
             f"{self.run_dir} is in use by a running job{owner}. Stop that job, or choose another "
             "run_dir."
         )

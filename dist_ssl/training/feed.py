@@ -54,7 +54,8 @@ class Feed:
         """This is where the ranks vote before each step."""
         started = time.monotonic()
         self._ahead.reached(self.state.step)
-        future, ready_at = self._loader.next(), []
+        future = self._loader.next()
+        ready_at: list[float] = []
 
         def check() -> None:
             if not future.done():

@@ -109,7 +109,8 @@ class Monitor:
         if self.config.log.health and self._starved_for > _SECONDS_OF_WAITING_TO_WARN:
             found["The devices are waiting for data"] = (
                 f"{row['data_wait']:.0%} of the time goes to loading. Try more data.workers (now "
-                f"{self.feed.workers}) and cores, smaller images (pack --max-side), or a faster disk."
+                f"{self.feed.workers}) and cores, smaller images (pack --max-side), or a "
+                "faster disk."
             )
         new = [(title, text) for title, text in found.items() if title not in self._warned]
         self._warned.update(found)

@@ -75,7 +75,7 @@ def block_depths(backbone: nn.Module) -> dict[str, int]:
 def build_optimizer(
     backbone: nn.Module, method: nn.Module, settings: Optim
 ) -> torch.optim.Optimizer:
-    """Each group says which `head` it is of (None: the backbone), its `lr_scale`, and if it `decays`."""
+    """Each group has a `head` (None for the backbone), an `lr_scale`, and whether it `decays`."""
     members = defaultdict(list)
     depths = block_depths(backbone)
     for module in (backbone, method):

@@ -54,20 +54,21 @@ class Step:
         self._reducing_encoder = _reducing(self.encoder, world)
         self._reducing_method = _reducing(network.method, world)
         self._trained = [it for it in network.parameters() if it.requires_grad]
-        followers = network.method.followers + [(network.teacher, network.backbone)] * (
-            self.teacher is not None
-        )
-        self._followers = [it for pair in followers for it in pair[0].parameters()]
-        self._leaders = [it for pair in followers for it in pair[1].parameters()]
+        followers = list(network.method.followers)
+        if network.teacher is not None:
+            followers.append((network.teacher, network.backbone))
+        self._followers: list[Tensor] = [it for pair in followers for it in pair[0].parameters()]
+        self._leaders: list[Tensor] = [it for pair in followers for it in pair[1].parameters()]
         if hardware.compiles:
             self.compile(dynamic=False)
 
     def compile(self, **options: Any) -> None:
-        # Shapes are static, but there are several: chunk lengths, crop sizes, with and without grad.
+        # Shapes are static but several: chunk lengths, crop sizes, with and without grad.
         torch._dynamo.config.recompile_limit = 64
         compile_tiles(**options)
-        for part in filter(None, (self.inputs, self.encoder, self.teacher)):
-            part.compile_parts(**options)
+        self.inputs.compile_parts(**options)
+        for encoder in filter(None, (self.encoder, self.teacher)):
+            encoder.compile_parts(**options)
 
     def __call__(self, batch: Batch) -> Result:
         state = self.state

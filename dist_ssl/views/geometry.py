@@ -39,7 +39,7 @@ class Cutter(Protocol):
 
 
 def crop_box(width: int, height: int, scale: tuple[float, float], draws: list[float]) -> Box:
-    """A random box with `scale` of the area and an aspect of 3/4 to 4/3, as torchvision draws it."""
+    """A box with `scale` of the area and an aspect of 3/4 to 4/3, drawn as torchvision does."""
     for area_draw, aspect_draw in zip(draws[2::2], draws[3::2], strict=True):
         area = width * height * (scale[0] + (scale[1] - scale[0]) * area_draw)
         aspect = _WIDEST ** (2 * aspect_draw - 1)

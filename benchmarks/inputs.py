@@ -1,0 +1,72 @@
+"""The images that benchmarks read: the user's if given, else made up."""
+
+import tempfile
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import cycle
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from dist_ssl.data.pack import pack
+from tests.rigs.files import picture
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    folder: Path
+    shards: Path
+
+
+@dataclass
+class Inputs:
+    scratch: Path
+    cifar_folder: Path | None
+    photo_folder: Path | None
+    repeats: int
+
+    def new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.scratch))
+
+    @cached_property
+    def small_files(self) -> list[Path]:
+        return self._files(self.cifar_folder, (32, 32), 1000)
+
+    @cached_property
+    def photo_files(self) -> list[Path]:
+        return self._files(self.photo_folder, (500, 375), 64)
+
+    @cached_property
+    def small(self) -> ImageSet:
+        return self._packed(self.small_files, 50_000)
+
+    @cached_property
+    def photos(self) -> ImageSet:
+        return self._packed(self.photo_files, 8192)
+
+    def linked(self, files: list[Path], count: int) -> Path:
+        """A folder of `count` images, which repeats `files` as needed."""
+        folder = self.new_folder()
+        for number, file in zip(range(count), cycle(files)):
+            link = folder / str(number % 100) / f"{number}.jpg"
+            link.parent.mkdir(exist_ok=True)
+            link.symlink_to(file.absolute())
+        return folder
+
+    def _packed(self, files: list[Path], count: int) -> ImageSet:
+        images = ImageSet(self.linked(files, count), self.new_folder())
+        pack(images.folder, images.shards, shard_size=1000, max_side=None)
+        return images
+
+    def _files(self, given: Path | None, size: tuple[int, int], count: int) -> list[Path]:
+        if given:
+            return sorted(it for it in given.rglob("*") if it.suffix.lower() in (".jpg", ".jpeg"))
+        print(f"(made-up JPEGs of {size[0]} x {size[1]} px)")
+        folder, generator = self.new_folder(), np.random.default_rng(0)
+        for number in range(count):
+            grainy = picture(number, size) + generator.normal(0, 12, (size[1], size[0], 3))
+            Image.fromarray(grainy.clip(0, 255).astype(np.uint8)).save(
+                folder / f"{number}.jpg", quality=92
+            )
+        return sorted(folder.iterdir())

@@ -1,0 +1,65 @@
+"""From JPEG bytes to two views, on one core."""
+
+import io
+
+import numpy as np
+import torch
+from PIL import Image
+
+from benchmarks.inputs import Inputs
+from benchmarks.measure import interleave, ratio, seconds
+from dist_ssl.config.schema import Train, Views
+from dist_ssl.data.images import Photo
+from dist_ssl.models.backbones import IMAGENET_MEAN, IMAGENET_STD
+from dist_ssl.training.hardware import Hardware
+from dist_ssl.views.colour import Augment, Normalise, draw_parameters
+from dist_ssl.views.geometry import RandomCrops
+
+
+def _compare(jpegs: list[bytes], size: int, blur: float, batch: int, repeats: int) -> dict:
+    from lightly.transforms import SimCLRTransform
+
+    views = Views(size=size, blur=(blur, blur))
+    theirs, cutter = SimCLRTransform(size, gaussian_blur=blur), RandomCrops(views)
+    hardware = Hardware(Train(), torch.device("cpu"))
+    augment = Augment(
+        views, Normalise(IMAGENET_MEAN, IMAGENET_STD, hardware.device, hardware.dtype)
+    )
+    batches = [jpegs[first : first + batch] for first in range(0, len(jpegs), batch)]
+
+    def lightly() -> None:
+        for part in batches:
+            torch.utils.data.default_collate(
+                [theirs(Image.open(io.BytesIO(it)).convert("RGB")) for it in part]
+            )
+
+    def ours(colour: bool) -> None:
+        for part in batches:
+            seeds = np.random.default_rng().integers(0, 2**62, (len(part), 2))
+            crops = [
+                cutter.cut(Photo(it), draws)
+                for it, draws in zip(part, cutter.draws(seeds), strict=True)
+            ]
+            for view in range(2):
+                raw = bytearray().join(pair[view].tobytes() for pair in crops)
+                pixels = torch.frombuffer(raw, dtype=torch.uint8).view(-1, size, size, 3)
+                parameters = torch.from_numpy(draw_parameters(views, view, seeds[:, view])).float()
+                if colour:
+                    augment(pixels, parameters)
+
+    works = {
+        "lightly": lightly,
+        "ours": lambda: ours(True),
+        "ours, host's part": lambda: ours(False),
+    }
+    timed = {name: lambda work=work: len(jpegs) / seconds(work) for name, work in works.items()}
+    return interleave(timed, repeats + 2, f"images/s at {size} px, fp32")
+
+
+def run(inputs: Inputs) -> None:
+    small = [path.read_bytes() for path in inputs.small_files[:2048]]
+    ratio(_compare(small, 32, 0.0, 256, inputs.repeats), "ours", "lightly", 4)
+    photos = [path.read_bytes() for path in inputs.photo_files[:64]] * 3
+    rates = _compare(photos, 224, 0.5, 32, inputs.repeats)
+    ratio(rates, "ours", "lightly", 2)
+    ratio(rates, "ours, host's part", "lightly", 4)

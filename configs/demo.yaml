@@ -1,0 +1,30 @@
+# What `dist-ssl demo` trains, on 6,000 Fashion-MNIST images.
+#   dist-ssl demo
+# Source: our own. Expect: see docs/results.md (measured by us).
+views:
+  size: 28
+  min_scale: 0.3
+  jitter: [0.4, 0.4, 0.0, 0.0]  # the images are grey
+  grey: 0.0
+  blur: [0.0, 0.0]
+model:
+  backbone: convnet
+method:
+  name: simclr
+  temperature: 0.2
+  hidden_dim: 512
+  out_dim: 128
+optim:
+  name: adamw
+  lr: 2e-3
+  warmup_epochs: 1
+train:
+  batch_size: 256
+  epochs: 20
+eval:
+  every_epochs: 5
+  k: 20
+log:
+  every_steps: 20
+wandb:
+  mode: offline

@@ -1,0 +1,193 @@
+"""The `doctor` command: checks of a machine or cluster, each problem with its fix."""
+
+import shutil
+import sys
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from socket import gethostname
+from typing import NamedTuple
+
+import torch
+
+from dist_ssl.config.schema import Config
+from dist_ssl.console import count_bytes
+from dist_ssl.data.indexing import Search, open_dataset
+from dist_ssl.data.loader import SHARED_MEMORY
+from dist_ssl.distributed.collectives import sum_over_ranks
+from dist_ssl.distributed.world import World
+from dist_ssl.errors import Failure, Stopped, UserError
+from dist_ssl.reporting.tracker import is_logged_in
+from dist_ssl.training.hardware import has_native_bf16
+from dist_ssl.training.trial import try_steps
+
+OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"
+_LITTLE_SPACE = 2**30
+_COLLECTIVE_BYTES = 32 * 2**20
+_SECONDS_FOR_A_FILE_TO_SHOW = 3
+
+
+class Finding(NamedTuple):
+    verdict: str
+    topic: str
+    text: str
+
+
+def examine(config: Config | None, world: World, show: Callable[[str], None]) -> None:
+    """A collective. Raises if there is a problem; notes are not problems."""
+    problems = 0
+    for finding in _findings(config, world):
+        show(f"{finding.verdict:<8} {finding.topic:<14} {finding.text}")
+        problems += finding.verdict == PROBLEM
+    if problems:
+        raise UserError(f"doctor found {problems} problem(s), listed above.").on_all_ranks()
+
+
+def _findings(config: Config | None, world: World) -> Iterator[Finding]:
+    run_dir = Path(config.run_dir if config and config.run_dir else "runs").absolute()
+    nearest = next(path for path in (run_dir, *run_dir.parents) if path.is_dir())
+    nodes = world.gather(_of_this_node(world, nearest, config) if world.local_rank == 0 else [])
+    for alike in zip(*filter(None, nodes), strict=True):
+        yield from dict.fromkeys(alike)
+    if len({node[0] for node in nodes if node}) > 1:
+        yield Finding(PROBLEM, "versions", "The nodes differ. Use one image on all of them.")
+    yield _collective(world)
+    yield _run_folder(nearest, world)
+    if world.on_first(is_logged_in):
+        yield Finding(OK, "W&B", "a key is set")
+    else:
+        yield Finding(NOTE, "W&B", "Not logged in, so runs log offline. Set WANDB_API_KEY.")
+    if config:
+        yield from _of_config(config, world)
+
+
+def _of_this_node(world: World, run_folder: Path, config: Config | None) -> list[Finding]:
+    packages = (
+        f"{name} {version(name)}" for name in ("dist-ssl", "torch", "torchvision", "Pillow")
+    )
+    findings = [
+        Finding(OK, "versions", f"Python {sys.version.split()[0]}, {', '.join(packages)}"),
+        _devices(world, config),
+    ]
+    cache = Path((config and config.data.cache_dir) or tempfile.gettempdir())
+    for topic, path, fix in (
+        (
+            "shared memory",
+            Path(SHARED_MEMORY),
+            "Give the container more: docker run --shm-size=8g.",
+        ),
+        ("disk", run_folder, "Make room, or choose another run_dir."),
+        ("cache disk", cache, "For remote shards, set data.cache_dir to a larger disk."),
+    ):
+        free = shutil.disk_usage(next(it for it in (path, *path.parents) if it.exists())).free
+        text = f"{count_bytes(free)} free in {path} on {gethostname()}"
+        findings.append(
+            Finding(OK, topic, text)
+            if free >= _LITTLE_SPACE
+            else Finding(NOTE, topic, f"Only {text}. {fix}")
+        )
+    return findings
+
+
+def _devices(world: World, config: Config | None) -> Finding:
+    precision = "bf16" if has_native_bf16(world.device) else "fp32"
+    if world.device.type != "cuda":
+        return Finding(
+            NOTE,
+            "devices",
+            f"No GPU, so training runs on the CPU in {precision}. If there is one, check "
+            f"nvidia-smi, docker's --gpus, and that the driver suits CUDA {torch.version.cuda}.",
+        )
+    if not (shutil.which("gcc") or shutil.which("clang")) and not (
+        config and config.train.compile is False
+    ):
+        return Finding(
+            PROBLEM, "devices", "torch.compile needs gcc. Install it, or set train.compile=false."
+        )
+    gpu = torch.cuda.get_device_properties(world.device)
+    text = f"{torch.cuda.device_count()} x {gpu.name}, {count_bytes(gpu.total_memory)}, {precision}"
+    return Finding(OK, "devices", text)
+
+
+def _collective(world: World) -> Finding:
+    if world.size == 1:
+        return Finding(
+            NOTE, "collective", "One rank. Run doctor under torchrun to test the network."
+        )
+    own = torch.full((_COLLECTIVE_BYTES // 4,), world.rank % 7 + 1.0, device=world.device)
+    expected = sum(rank % 7 + 1 for rank in range(world.size))
+    seconds, right = [], True
+    for _ in range(4):
+        started = time.perf_counter()
+        total = sum_over_ranks(own)
+        total[0].item()  # Waits for the device.
+        seconds.append(time.perf_counter() - started)
+        right &= bool((total == expected).all())
+    if not all(world.gather(right)):
+        return Finding(
+            PROBLEM,
+            "collective",
+            "all_reduce gave a wrong sum. Find the bad link with NCCL_DEBUG=INFO.",
+        )
+    rate = 2 * (world.size - 1) / world.size * _COLLECTIVE_BYTES / min(seconds)
+    return Finding(
+        OK,
+        "collective",
+        f"all_reduce over {world.size} ranks is right; bus bandwidth {count_bytes(rate)}/s",
+    )
+
+
+@contextmanager
+def _marker(folder: Path, world: World) -> Iterator[Path]:
+    path = folder / f".dist-ssl-doctor-{world.gather(uuid.uuid4().hex)[0]}"
+    world.on_first(path.touch)
+    try:
+        yield path
+    finally:
+        world.on_first(path.unlink)
+
+
+def _run_folder(folder: Path, world: World) -> Finding:
+    def sees(path: Path) -> bool:
+        deadline = time.monotonic() + _SECONDS_FOR_A_FILE_TO_SHOW
+        while not path.exists() and time.monotonic() < deadline:
+            time.sleep(0.2)
+        return path.exists()
+
+    try:
+        with _marker(folder, world) as path:
+            seen = world.gather((gethostname(), world.on_each(lambda: sees(path))))
+    except Failure as fault:
+        return Finding(
+            PROBLEM, "run folder", f"Cannot write to {folder} ({fault}). Choose another run_dir."
+        )
+    if blind := sorted({host for host, does in seen if not does}):
+        text = f"{folder} is not shared with {', '.join(blind)}. Put run_dir on a shared disk."
+        return Finding(PROBLEM, "run folder", text)
+    return Finding(OK, "run folder", f"{folder} is writable, and all ranks see it")
+
+
+def _of_config(config: Config, world: World) -> Iterator[Finding]:
+    sets = {
+        "data.train": config.data.train,
+        "eval.train": config.eval.train,
+        "eval.test": config.eval.test,
+    }
+    topic, datasets = "", {}
+    try:
+        for topic, sources in sets.items():
+            if sources:
+                found = datasets[topic] = open_dataset(
+                    Search(sources, config.data, whole_names=topic != "data.train"), world
+                )
+                yield Finding(OK, topic, f"{len(found):,} samples in {len(found.shards):,} shards")
+        topic = "one step"
+        yield Finding(OK, topic, try_steps(config, datasets.get("data.train"), world))
+    except Failure as fault:
+        if isinstance(fault, Stopped) or not fault.shared:
+            raise
+        yield Finding(PROBLEM, topic, str(fault))

@@ -1,0 +1,33 @@
+#!/usr/bin/env bash
+# Starts training in a container that comes back after a crash. DATA is mounted at /data and
+# RUNS at /runs.
+#
+#   DATA=/mnt/imagenet RUNS=/mnt/runs launch/docker.sh \
+#       imagenet/simclr run_dir=/runs/a data.train=/data/shards
+#
+# For several nodes, run it on each with the variables of torchrun.sh.
+set -euo pipefail
+
+if [[ " $*" != *" run_dir=/runs/"* ]]; then
+  echo "Error: add run_dir=/runs/NAME. Only /runs outlives the container." >&2
+  exit 2
+fi
+mkdir -p "${RUNS:?set RUNS to the folder for run folders}"
+
+# Variables go by name alone, so that no key shows in the process list.
+passed=()
+for name in $(compgen -e); do
+  case $name in
+    WANDB_API_KEY | WANDB_BASE_URL | WANDB_MODE | HF_TOKEN | AWS_* | NCCL_* | GLOO_* | \
+      NNODES | NODE_RANK | NODE_ADDR | MASTER_* | NPROC_PER_NODE | MAX_RESTARTS | JOB_ID)
+      passed+=(--env "$name")
+      ;;
+  esac
+done
+
+exec docker run --detach --name "${NAME:-dist-ssl}" --restart on-failure:3 --stop-timeout 60 \
+  --gpus "${GPUS:-all}" --shm-size 16g --ulimit memlock=-1 --network host \
+  --user "$(id -u):$(id -g)" \
+  --volume "$(realpath "${DATA:?set DATA to the folder with your images or shards}"):/data:ro" \
+  --volume "$(realpath "$RUNS"):/runs" \
+  "${passed[@]}" "${IMAGE:-dist-ssl}" train "$@"

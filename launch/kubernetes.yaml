@@ -1,0 +1,90 @@
+# Change the lines marked EDIT, then: kubectl apply -f launch/kubernetes.yaml
+apiVersion: v1
+kind: Service
+metadata:
+  name: dist-ssl
+spec:
+  clusterIP: None # headless: it only gives the pods names
+  publishNotReadyAddresses: true
+  selector:
+    job-name: dist-ssl
+  ports:
+    - name: rendezvous
+      port: 29400
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: dist-ssl
+spec:
+  completionMode: Indexed
+  completions: 2 # EDIT: the number of nodes, here, on the next line and in NNODES
+  parallelism: 2
+  backoffLimit: 20
+  podFailurePolicy:
+    rules:
+      - action: Ignore # an eviction is not a failure
+        onPodConditions:
+          - type: DisruptionTarget
+            status: "True"
+      - action: FailJob # a mistake in the config would only happen again
+        onExitCodes:
+          containerName: train
+          operator: In
+          values: [2]
+  template:
+    spec:
+      subdomain: dist-ssl
+      restartPolicy: Never
+      terminationGracePeriodSeconds: 60
+      securityContext:
+        runAsNonRoot: true
+        fsGroup: 1000
+        fsGroupChangePolicy: OnRootMismatch
+      containers:
+        - name: train
+          image: dist-ssl:0.1.0 # EDIT: where you pushed the image
+          args: # EDIT
+            - train
+            - imagenet/simclr
+            - run_dir=/shared/runs/simclr
+            - data.train=/shared/shards
+          env:
+            - name: NNODES
+              value: "2"
+            - name: MASTER_ADDR
+              value: dist-ssl-0.dist-ssl
+            - name: NODE_RANK
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
+            - name: NODE_ADDR
+              valueFrom:
+                fieldRef:
+                  fieldPath: status.podIP
+            - name: WANDB_API_KEY # kubectl create secret generic wandb --from-literal=key=...
+              valueFrom:
+                secretKeyRef:
+                  name: wandb
+                  key: key
+                  optional: true
+          resources:
+            limits:
+              nvidia.com/gpu: 8 # EDIT: GPUs per node
+          volumeMounts:
+            - name: shared
+              mountPath: /shared
+            - name: shared-memory
+              mountPath: /dev/shm
+            - name: scratch
+              mountPath: /tmp
+      volumes:
+        - name: shared
+          persistentVolumeClaim:
+            claimName: dist-ssl # EDIT: a ReadWriteMany claim
+        - name: shared-memory
+          emptyDir:
+            medium: Memory
+            sizeLimit: 16Gi
+        - name: scratch # the shard cache
+          emptyDir: {}

@@ -1,0 +1,41 @@
+"""Each loss as its paper writes it, with the whole matrix."""
+
+import torch
+import torch.nn.functional as F
+
+
+def _logits(projs, temperature):
+    unit = F.normalize(projs, dim=1)
+    rows = torch.arange(len(unit), device=projs.device)
+    logits = (unit @ unit.T / temperature).masked_fill(rows[:, None] == rows, -torch.inf)
+    return logits, rows.roll(len(unit) // 2)
+
+
+def nt_xent(projs, temperature, gamma=0):
+    losses = F.cross_entropy(*_logits(projs, temperature), reduction="none")
+    return losses * (1 - (-losses).exp()) ** gamma if gamma else losses
+
+
+def decoupled(projs, temperature):
+    logits, partners = _logits(projs, temperature)
+    negatives = logits.scatter(1, partners[:, None], -torch.inf)
+    return negatives.logsumexp(1) - logits.gather(1, partners[:, None])[:, 0]
+
+
+def query_key(queries, keys, temperature):
+    (q1, q2), (k1, k2) = F.normalize(queries).chunk(2), F.normalize(keys.detach()).chunk(2)
+    images = torch.arange(len(q1), device=queries.device)
+    directions = (q1 @ k2.T / temperature, q2 @ k1.T / temperature)
+    return torch.cat([F.cross_entropy(it, images, reduction="none") for it in directions])
+
+
+def cosine(feats, projs):
+    return -F.cosine_similarity(projs, torch.cat(feats.detach().chunk(2)[::-1]))
+
+
+def dino(student, teacher):
+    pairs = [(t, s) for t in range(2) for s in range(len(student)) if s != t]
+    entropies = [
+        F.cross_entropy(student[s], teacher[t].softmax(1), reduction="none") for t, s in pairs
+    ]
+    return sum(entropies) / len(pairs)

@@ -1,0 +1,200 @@
+"""Jobs of real rank processes.
+
+They are forked from a server that has imported torch already, so a launch takes a moment instead
+of ten seconds. `Torchrun` is for the tests of the launcher itself.
+"""
+
+import json
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parents[2]
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(
+    ["dist_ssl.cli", "dist_ssl.training.launch", "dist_ssl.evaluation.embed", "timm", "pytest"]
+)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return result
+
+
+def _rank(target, args, environment, cwd, logs):
+    os.setsid()
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(cwd)
+    for descriptor, name in ((1, "out"), (2, "err")):
+        os.dup2(os.open(f"{logs}/{name}", os.O_WRONLY | os.O_APPEND), descriptor)
+    target(*args)
+
+
+def run_cli(*arguments):
+    from dist_ssl.cli import main
+
+    sys.argv = ["dist-ssl", *map(str, arguments)]
+    main()
+
+
+class Job:
+    """Runs `target(*args)`, by default the command line, on each rank."""
+
+    def __init__(self, *args, ranks=1, target=run_cli, env=None, cwd=None):
+        self._logs = tempfile.TemporaryDirectory()
+        for name in ("out", "err"):
+            Path(self._logs.name, name).touch()
+        shared = {**os.environ, **(env or {}), "MASTER_ADDR": "127.0.0.1"}
+        shared |= {"MASTER_PORT": free_port(), "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+        self.processes = []
+        for rank in range(ranks):
+            own = {k: str(v) for k, v in {**shared, "RANK": rank, "LOCAL_RANK": rank}.items()}
+            folder = cwd[rank] if isinstance(cwd, list) else cwd or os.getcwd()
+            process = _FORKS.Process(
+                target=_rank, args=(target, args, own, folder, self._logs.name)
+            )
+            process.start()
+            self.processes.append(process)
+        self.pids = [process.pid for process in self.processes]
+
+    @property
+    def stdout(self):
+        return Path(self._logs.name, "out").read_text()
+
+    @property
+    def stderr(self):
+        return Path(self._logs.name, "err").read_text()
+
+    def wait(self, seconds=180):
+        """Return the ranks' exit statuses."""
+        try:
+            wait_until(lambda: not any(it.is_alive() for it in self.processes), seconds)
+        except AssertionError:
+            raise AssertionError(f"the job hangs:\n{self.stderr}") from None
+        finally:
+            self.kill()
+        return [process.exitcode for process in self.processes]
+
+    def succeeds(self):
+        assert set(self.wait()) == {0}, self.stderr
+        return self
+
+    def fails(self, status=2):
+        """Return the one message."""
+        assert set(self.wait()) == {status}, self.stderr
+        assert "Traceback" not in self.stderr and self.stderr.count("Error: ") == 1, self.stderr
+        return self.stderr.partition("Error: ")[2]
+
+    def kill(self):
+        for process in self.processes:
+            process.kill()
+        for process in self.processes:
+            process.join()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+
+def _call(function, args, folder):
+    from dist_ssl.distributed.world import World
+
+    world = World.join(60)
+    Path(folder, str(world.rank)).write_bytes(pickle.dumps(function(world, *args)))
+    world.leave()
+    os._exit(0)
+
+
+def on_ranks(ranks, function, *args):
+    """Each rank's result of `function(world, *args)`."""
+    with tempfile.TemporaryDirectory() as folder:
+        Job(function, args, folder, ranks=ranks, target=_call).succeeds()
+        return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(ranks)]
+
+
+class Torchrun:
+    """The shipped launch script. Leaving the block kills whatever it has started."""
+
+    def __init__(self, *arguments, ranks, env=None, prefix=()):
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        environment = {**os.environ, "PYTHON": sys.executable, "NPROC_PER_NODE": str(ranks)}
+        self.process = subprocess.Popen(
+            [*prefix, "bash", ROOT / "launch/torchrun.sh", *map(str, arguments)],
+            env=environment | (env or {}),
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+
+    @property
+    def output(self):
+        return Path(self._log.name).read_text()
+
+    def family(self):
+        with suppress(psutil.NoSuchProcess):
+            return psutil.Process(self.process.pid).children(recursive=True)
+        return []
+
+    def kill(self):
+        for process in self.family():
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(signal.SIGKILL)
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+
+def all_gone(processes):
+    def is_alive(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+        return False
+
+    return not any(map(is_alive, processes))
+
+
+def status(run_dir):
+    with suppress(FileNotFoundError):
+        return json.loads(Path(run_dir, "status.json").read_text())
+    return {}
+
+
+def rows(run_dir, having="loss"):
+    path = Path(run_dir, "metrics.jsonl")
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return [row for row in map(json.loads, lines) if having in row]
+
+
+def column(run_dir, name):
+    return [row[name] for row in rows(run_dir, name)]
+
+
+def wait_for_step(run_dir, step):
+    wait_until(lambda: max(column(run_dir, "step"), default=0) >= step)

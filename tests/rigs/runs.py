@@ -1,0 +1,52 @@
+"""Tiny runs, and how to compare them."""
+
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+from dist_ssl.runs import checkpoints
+from tests.rigs.jobs import Job
+
+TINY = Path(__file__).with_name("tiny.yaml")
+METHODS = {
+    "simclr": ["method.name=simclr", "method.focal_gamma=0.5"],
+    "byol": ["method.name=byol", "optim.name=lars", "optim.lr=0.5"],
+    "simsiam": ["method.name=simsiam", "optim.name=sgd", "optim.lr=0.05"],
+    "dcl": ["method.name=dcl", "optim.clip_grad_norm=1"],
+    "mocov3": ["method.name=mocov3"],
+    "dino": [
+        "method.name=dino",
+        "method.bottleneck_dim=8",
+        "method.freeze_prototypes_epochs=0.5",
+        "method.teacher_temperature=0.07",
+        "method.teacher_warmup_epochs=1",
+        "optim.final_weight_decay=0.1",
+        "views.small_crops=2",
+        "views.small_size=16",
+    ],
+}
+
+
+def arguments(run_dir, data, *settings):
+    return ["train", TINY, f"run_dir={run_dir}", f"data.train={data}", *settings]
+
+
+def train(run_dir, data, *settings, **options):
+    return Job(*arguments(run_dir, data, *settings), **options)
+
+
+def final_state(run_dir):
+    """Every tensor of the newest checkpoint: weights, buffers, teacher and optimizer."""
+    newest = list(checkpoints.saved(Path(run_dir)).values())[-1]
+    files = sorted(newest.glob("*.safetensors"))
+    return {key: it for path in files for key, it in safetensors.torch.load_file(path).items()}
+
+
+def assert_same_state(first, second, tolerance=0.0):
+    torch.testing.assert_close(final_state(first), final_state(second), rtol=0, atol=tolerance)
+
+
+def contents(folder):
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}

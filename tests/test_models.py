@@ -1,0 +1,249 @@
+"""Backbones, starting weights, optimizers and the methods' own schedules."""
+
+import argparse
+import json
+
+import pytest
+import timm
+import torch
+import torchvision
+from torch import nn
+from torch.testing import assert_close
+
+from dist_ssl import Clock, load_backbone
+from dist_ssl.config.loading import build_config
+from dist_ssl.config.schema import Optim
+from dist_ssl.errors import UserError
+from dist_ssl.methods import build_method
+from dist_ssl.models.backbones import BackboneSpec, ConvNet, build_backbone, feature_width
+from dist_ssl.models.stochastic_depth import Pass, draw_depth_per_sample
+from dist_ssl.models.weights import Weights
+from dist_ssl.training.optimizers import block_depths, build_optimizer
+from tests.rigs.jobs import Job
+from tests.rigs.runs import final_state, train
+
+
+@pytest.mark.parametrize(
+    ("name", "width"),
+    [
+        ("convnet", 128),
+        ("resnet18_cifar", 512),
+        ("resnet50", 2048),
+        ("timm/test_efficientnet", 256),
+        ("timm/test_vit", 64),
+    ],
+)
+def test_backbones(name, width):
+    assert (
+        feature_width(build_backbone(BackboneSpec(name, 32), several_sizes=True), name, [32, 16])
+        == width
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("timm/vit_smal_patch16_224", "nearest is timm/vit_small_patch16_224"),
+        ("nowhere:Model", "cannot load"),
+        ("os:getcwd", "subclass of Module"),
+        ("torch.nn:Linear", "arguments do not fit"),
+        ("torch.nn:Identity", r"\(N, D\)"),
+    ],
+)
+def test_wrong_backbones(name, words):
+    with pytest.raises(UserError, match=words):
+        feature_width(build_backbone(BackboneSpec(name, 32)), name, [32])
+
+
+def test_a_method_must_be_a_method():
+    with pytest.raises(UserError, match="subclass of Method"):
+        build_method(build_config({}, ["method.name=torch.nn:Linear"]).method, 8)
+
+
+@pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod.module.encoder_q."])
+def test_prefixes_are_understood_and_a_classifier_is_dropped(tmp_path, prefix):
+    source = torchvision.models.resnet18().state_dict()
+    torch.save(
+        {"epoch": 3, "state_dict": {prefix + key: it for key, it in source.items()}},
+        tmp_path / "a.pth",
+    )
+    backbone = build_backbone(BackboneSpec("resnet18", 32))
+    Weights.read(tmp_path / "a.pth").load_into(backbone, "a.pth")
+    assert_close(
+        backbone.state_dict(), {k: v for k, v in source.items() if not k.startswith("fc.")}
+    )
+
+
+def test_weights_that_do_not_match_are_an_error(tmp_path):
+    good = ConvNet().state_dict()
+    both = {f"{side}.{key}": it for side in ("student", "teacher") for key, it in good.items()}
+    for tensors, words in (
+        ({key: it for key, it in good.items() if key != "3.weight"}, r"1 missing \(3.weight\)"),
+        ({**good, "12.weight": torch.ones(1)}, "1 unexpected"),
+        ({**good, "3.weight": torch.ones(1)}, "1 of another shape"),
+        (both, "model.init_prefix"),
+    ):
+        with pytest.raises(UserError, match=words):
+            Weights(tensors).load_into(ConvNet(), "file")
+    Weights(both).load_into(ConvNet(), "file", "teacher.")
+    torch.save({"model": good, "args": argparse.ArgumentParser}, tmp_path / "code.pt")
+    with pytest.raises(UserError, match="would run code"):
+        Weights.read(tmp_path / "code.pt")
+
+
+def test_starting_from_a_run_with_heads_first(tmp_path, shards):
+    source, run = tmp_path / "source", tmp_path / "run"
+    train(source, shards, "views.mean=[0.1,0.2,0.3]", "train.steps=2").succeeds()
+    settings = [
+        f"model.init={source}",
+        "method.name=byol",
+        "optim.freeze_backbone_epochs=1",
+        "train.precision=fp64",
+    ]
+    train(run, shards, *settings, "train.stop_at_step=4", ranks=2).succeeds()
+    start = load_backbone(source)[0].state_dict()
+    frozen, preprocess = load_backbone(run)
+    assert_close(frozen.state_dict(), start, rtol=0, atol=0)
+    assert preprocess.spec.mean == (0.1, 0.2, 0.3)
+    train(tmp_path / "whole", shards, *settings, ranks=3).succeeds()
+    source.rename(tmp_path / "a-resume-does-not-need-it")
+    train(run, shards, *settings).succeeds()
+    assert not torch.equal(load_backbone(run)[0][0].weight, start["0.weight"])
+    assert_close(final_state(run), final_state(tmp_path / "whole"), rtol=0, atol=1e-8)
+
+
+def test_pretrained_weights_bring_their_normalisation(tmp_path, shards):
+    """The hub's client reads this model from a cache that we fill, so no network is needed."""
+    name, commit = "test_vit.r160_in1k", "0" * 40
+    repository = tmp_path / "hub" / f"models--timm--{name}"
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs/main").write_text(commit)
+    (repository / "snapshots" / commit).mkdir(parents=True)
+    published = timm.create_model(name).state_dict()
+    Weights(published).write(repository / "snapshots" / commit / "model.safetensors", {})
+    settings = [f"model.backbone=timm/{name}", "views.size=32", "model.freeze_patch_embedding=true"]
+    settings += [
+        "train.batch_size=14",
+        "train.steps=6",
+        "wandb.mode=disabled",
+        f"data.train={shards}",
+    ]
+    Job(
+        "train",
+        "adapt",
+        f"run_dir={tmp_path}/run",
+        *settings,
+        target=with_offline_hub,
+        env={"HUB": tmp_path / "hub"},
+    ).succeeds()
+    model, preprocess = load_backbone(tmp_path / "run")
+    assert preprocess.spec.mean == (0.5, 0.5, 0.5)
+    assert torch.equal(model.patch_embed.proj.weight, published["patch_embed.proj.weight"])
+    assert (
+        0
+        < (model.blocks[5].mlp.fc1.weight - published["blocks.5.mlp.fc1.weight"]).abs().max()
+        < 0.01
+    )
+
+
+def with_offline_hub(*args):
+    import os
+
+    from huggingface_hub import constants
+
+    from tests.rigs.jobs import run_cli
+
+    constants.HF_HUB_OFFLINE, constants.HF_HUB_CACHE = True, os.environ["HUB"]
+    run_cli(*args)
+
+
+def test_lars_neither_decays_nor_scales_one_dimensional_parameters():
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Sequential(nn.Linear(3, 4), nn.Sequential(nn.BatchNorm1d(4), nn.LayerNorm(4)))
+    )
+    optimizer = build_optimizer(model, nn.Identity(), Optim(name="lars", lr=0.5, decay_1d=True))
+    for group in optimizer.param_groups:
+        group["weight_decay"] = 0.1
+    expected = []
+    for parameter in model.parameters():
+        update = parameter.grad = torch.randn_like(parameter)
+        if parameter.dim() > 1:
+            update = update + 0.1 * parameter
+            update = update * 0.001 * parameter.norm() / update.norm()
+        expected.append(parameter - 0.5 * update)
+    optimizer.step()
+    assert_close(list(model.parameters()), expected)
+
+
+def test_layer_wise_rates():
+    vit = block_depths(timm.create_model("test_vit", num_classes=0))
+    names = (
+        "cls_token",
+        "patch_embed.proj.bias",
+        "blocks.0.attn.qkv.weight",
+        "blocks.0.norm1.weight",
+        "blocks.5.norm1.weight",
+        "norm.bias",
+    )
+    assert [vit[name] for name in names] == [6, 6, 5, 5, 0, 0]
+    resnet = block_depths(build_backbone(BackboneSpec("resnet18", 32)))
+    names = (
+        "conv1.weight",
+        "bn1.bias",
+        "layer1.0.bn2.bias",
+        "layer4.0.downsample.0.weight",
+        "layer4.1.bn2.bias",
+    )
+    assert [resnet[name] for name in names] == [8, 8, 7, 1, 0]
+
+
+def test_stochastic_depth_follows_each_samples_draws():
+    model, current = (
+        timm.create_model("test_vit", img_size=32, num_classes=0, drop_path_rate=0.5),
+        Pass(),
+    )
+    assert draw_depth_per_sample(model, current) == 10
+    current.depth_draws = torch.tensor([[0.0], [0.9], [0.0]]).expand(3, 10)
+    dropped, kept, dropped_too = model(torch.ones(3, 3, 32, 32))
+    assert torch.allclose(dropped, dropped_too, atol=1e-6) and not torch.allclose(
+        dropped, kept, atol=1e-3
+    )
+
+
+def test_the_teacher_is_a_moving_average(tmp_path, shards):
+    settings, states = (
+        ["method.name=byol", "method.teacher_momentum=0.6", "train.precision=fp64"],
+        [],
+    )
+    for step in (5, 6):
+        train(tmp_path, shards, *settings, f"train.stop_at_step={step}").succeeds()
+        states.append(final_state(tmp_path))
+    for teacher, student in (
+        ("teacher.0", "backbone.0"),
+        ("method.teacher_projector.0", "method.projector.0"),
+    ):
+        halfway = 0.8 * states[0][f"{teacher}.weight"] + 0.2 * states[1][f"{student}.weight"]
+        assert_close(states[1][f"{teacher}.weight"], halfway, rtol=0, atol=1e-14)
+    assert (
+        json.loads((tmp_path / "checkpoints/step-00000006/state.json").read_text())["evaluated"]
+        == "backbone"
+    )
+
+
+def test_dinos_centre_and_schedules():
+    settings = [
+        "method.teacher_temperature=0.08",
+        "method.teacher_warmup_epochs=2",
+        "method.out_dim=6",
+    ]
+    dino = build_method(
+        build_config({}, ["method.name=dino", "method.hidden_dim=8", *settings]).method, 4
+    )
+    clocks = [Clock(step, 100, 10) for step in (0, 10, 50)]
+    assert list(map(dino.teacher_temperature_at, clocks)) == pytest.approx([0.04, 0.06, 0.08])
+    assert [dino.learning_rate("prototypes", clock, 1, 2) for clock in clocks] == [0, 1, 1]
+    views = list(torch.randn(2, 5, 4))
+    dino(views, views, clocks[0])
+    logits = dino.teacher_prototypes(dino.teacher_projector(torch.cat(views)))
+    assert_close(dino.centre, 0.1 * logits.mean(0))
