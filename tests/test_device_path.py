@@ -55,7 +55,7 @@ def check_compiled(world, settings, backend):
 @pytest.mark.parametrize(
     ("ranks", "settings", "backend"),
     [
-        (1, ["model.backbone=tests.rigs.plugins:Small", "views.solarize=[0.5,0.5]"], "inductor"),
+        (1, ["views.solarize=[0.5,0.5]"], "inductor"),
         (2, ["method.name=mocov3", "train.chunk_size=8", "train.batch_size=16"], "aot_eager"),
         (1, [*VIT, "method.temperature=0.01"], "aot_eager"),
     ],

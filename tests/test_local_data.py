@@ -191,6 +191,6 @@ def run_with_64_mb_of_shared_memory(*args):
 def test_too_little_shared_memory_is_said_at_the_start(tmp_path, shards):
     settings = ["views.size=448", "data.workers=8"]
     message = train(tmp_path, shards, *settings, target=run_with_64_mb_of_shared_memory).fails()
-    assert re.search(r"need \d+ MB of shared memory.*--shm-size", message) and not column(
+    assert re.search(r"need 96.3 MB of shared memory.*--shm-size", message) and not column(
         tmp_path, "loss"
     )

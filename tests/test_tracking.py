@@ -100,7 +100,7 @@ def test_an_unreachable_service_costs_no_row(tmp_path, shards, service):
     job = train(
         tmp_path, shards, ONLINE, env=service.env, target=run_with_little_patience
     ).succeeds()
-    assert "logging offline" in job.stderr and len(rows(tmp_path)) == 10
+    assert "logging offline" in job.stderr and len(rows(tmp_path)) == 10, job.stderr
 
 
 def test_sweep_trials_are_runs_of_their_own(tmp_path, shards, service):

@@ -114,6 +114,8 @@ class Tracker:
                 say("W&B: not logged in (no WANDB_API_KEY).")
             except Exception as error:
                 say(f"W&B: could not connect ({error}).")
+                # Its service would go on trying, and hold the run's id.
+                sys.modules["wandb"].teardown()
         run = self._init("offline")
         say(f"W&B: logging offline. To upload later: {self._sync_command()}")
         return run

@@ -120,6 +120,10 @@ class Owner:
         except FileNotFoundError:
             return False
 
+    def check_still_owner(self) -> None:
+        if self.was_displaced():
+            raise UserError(f"Another launch has taken over {self.run_dir}. This one ends.")
+
     def _write(self) -> None:
         with self._writing:
             if not self.was_displaced():

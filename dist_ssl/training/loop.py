@@ -111,9 +111,13 @@ class Loop:
             self._guarded(lambda: reporter.log(row))
 
     def _guarded(self, write: Callable[[], None]) -> None:
-        """Make a full disk a fault that all ranks hear of at the next vote."""
+        """If the first rank cannot write, all ranks hear of it at the next vote."""
+        assert self.owner
         try:
+            self.owner.check_still_owner()
             write()
+        except Failure as fault:
+            self.world.faults.append(fault)
         except OSError as error:
             self.world.faults.append(
                 Failure(f"Cannot write to {self.state.config.run_dir}: {error.strerror}.")

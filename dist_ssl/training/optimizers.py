@@ -62,14 +62,15 @@ def block_depths(backbone: nn.Module) -> dict[str, int]:
     A block is a numbered child such as `layer2.1` or `blocks.7`, or else a top-level one. Norms
     and loose parameters go with their neighbour.
     """
-    numbers: dict[str, int] = {}
-    blocks: list[str] = []
-    for name, parameter in backbone.named_parameters():
-        match = re.match(r"(.*?\b\d+|[^.]+)\.", name)
-        if match and parameter.dim() > 1 and match[1] not in blocks:
-            blocks.append(match[1])
-        numbers[name] = max(1, len(blocks))
-    return {name: max(1, len(blocks)) - number for name, number in numbers.items()}
+    parameters = dict(backbone.named_parameters())
+    blocks = {name: it[1] for name in parameters if (it := re.match(r"(.*?\b\d+|[^.]+)\.", name))}
+    with_weights = list(dict.fromkeys(blocks[it] for it in blocks if parameters[it].dim() > 1))
+    depths, depth = {}, max(0, len(with_weights) - 1)
+    for name in parameters:
+        if blocks.get(name) in with_weights:
+            depth = with_weights[::-1].index(blocks[name])
+        depths[name] = depth
+    return depths
 
 
 def build_optimizer(

@@ -5,7 +5,6 @@ from concurrent.futures import Future
 from typing import Any
 
 from dist_ssl.distributed.world import World, finished, in_background
-from dist_ssl.errors import UserError
 from dist_ssl.reporting.reporter import Reporter
 from dist_ssl.runs import checkpoints
 from dist_ssl.runs.status import Owner
@@ -61,8 +60,7 @@ class Saver:
 
         def write() -> None:
             files = encode()
-            if owner.was_displaced():
-                raise UserError(f"Another launch has taken over {owner.run_dir}. This one ends.")
+            owner.check_still_owner()
             # A resume relies on the rows up to its step being there.
             reporter.metrics.sync()
             checkpoints.write(owner.run_dir, step, files, milestone=milestone, keep=keep)
