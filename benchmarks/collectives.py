@@ -1,4 +1,4 @@
-"""Counts one rank's collectives in a step of SimCLR with ResNet-50, on torch's fake process group."""
+"""One rank's collectives in a step of SimCLR with ResNet-50, on torch's fake process group."""
 
 from collections import Counter
 
@@ -35,6 +35,14 @@ class Counting(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
+def _reduce_bucket(state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """DDP's own hook needs a result that the fake group does not give."""
+    dist.all_reduce(bucket.buffer())
+    done = torch.futures.Future()
+    done.set_result(bucket.buffer())
+    return done
+
+
 def _count(alone: World, ranks: int) -> str:
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     groups.host, groups.batch_norm = (
@@ -48,6 +56,8 @@ def _count(alone: World, ranks: int) -> str:
         "views.size=32",
         config="imagenet/simclr",
     )
+    for wrapper in (step._reducing_encoder, step._reducing_method):
+        wrapper.register_comm_hook(None, _reduce_bucket)
     with Counting() as counted:
         world.vote()
         step(random_batch(step))

@@ -37,13 +37,14 @@ class Layout:
     threads: int
     workers: int
     ranks: int = 1
+    pinned: bool = False
 
     def __str__(self) -> str:
         return f"{self.ranks} rank(s) x {self.threads} thread(s), {self.workers} worker(s)"
 
 
 def _cli(layout: Layout, *arguments: str) -> None:
-    if layout.threads == 1 and layout.workers == 0:
+    if layout.pinned:
         os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[int(os.environ["RANK"])]])
     torch.set_num_threads(layout.threads)
     run_cli(*arguments)

@@ -55,7 +55,7 @@ def _beside_lightly(rates: Rates, target: float, target_with_bf16: float) -> Non
 def _small(inputs: Inputs, backbone: str) -> Work:
     if backbone == "convnet":
         return Work(inputs.small, backbone, 32, 256, blur=0.0, warmup=10, steps=20)
-    return Work(inputs.small, backbone, 32, 64, blur=0.0, warmup=3, steps=6)
+    return Work(inputs.small, backbone, 32, 64, blur=0.0, warmup=4, steps=4)
 
 
 def convnet_32(inputs: Inputs) -> None:
@@ -80,9 +80,13 @@ def two_ranks(inputs: Inputs) -> None:
         work = _small(inputs, backbone)
         doubled = Work(**{**vars(work), "batch": 2 * work.batch})
         field = {
-            "1 rank": partial(_ours, inputs, work, PRECISIONS[-1], Layout(1, 0)),
-            "2 ranks, same share": partial(_ours, inputs, doubled, PRECISIONS[-1], Layout(1, 0, 2)),
-            "2 ranks, same batch": partial(_ours, inputs, work, PRECISIONS[-1], Layout(1, 0, 2)),
+            "1 rank": partial(_ours, inputs, work, PRECISIONS[-1], Layout(1, 0, 1, True)),
+            "2 ranks, same share": partial(
+                _ours, inputs, doubled, PRECISIONS[-1], Layout(1, 0, 2, True)
+            ),
+            "2 ranks, same batch": partial(
+                _ours, inputs, work, PRECISIONS[-1], Layout(1, 0, 2, True)
+            ),
         }
         rates = interleave(field, inputs.repeats, f"images/s, {backbone}, {PRECISIONS[-1]}")
         for name in list(field)[1:]:

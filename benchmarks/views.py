@@ -41,7 +41,7 @@ def _compare(jpegs: list[bytes], size: int, blur: float, batch: int, repeats: in
                 for it, draws in zip(part, cutter.draws(seeds), strict=True)
             ]
             for view in range(2):
-                raw = bytearray().join(pair[view].tobytes() for pair in crops)
+                raw = bytearray().join(pair[view].tobytes("raw", "RGB") for pair in crops)
                 pixels = torch.frombuffer(raw, dtype=torch.uint8).view(-1, size, size, 3)
                 parameters = torch.from_numpy(draw_parameters(views, view, seeds[:, view])).float()
                 if colour:

@@ -75,18 +75,19 @@ def test_crops_are_distributed_as_torchvisions(size):
     assert ours.std(0) == pytest.approx(theirs.std(0), abs=0.7)
 
 
-def test_a_view_is_a_resized_crop_flipped_and_turned():
+@pytest.mark.parametrize("size", [16, 80])
+def test_a_view_is_a_resized_crop_flipped_and_turned(size):
     cutter, image = (
-        RandomCrops(Views(size=16, min_scale=0.3, vertical_flip=0.5, quarter_turns=True)),
+        RandomCrops(Views(size=size, min_scale=0.3, vertical_flip=0.5, quarter_turns=True)),
         picture(0, (60, 50)),
     )
     for draws in cutter.draws(np.arange(40).reshape(20, 2)):
         left, top, right, bottom = crop_box(60, 50, (0.3, 1), draws[0][3:])
-        expected = TF.resized_crop(image, top, left, bottom - top, right - left, [16, 16])
+        expected = TF.resized_crop(image, top, left, bottom - top, right - left, [size, size])
         expected = TF.horizontal_flip(expected) if draws[0][0] < 0.5 else expected
         expected = TF.vertical_flip(expected) if draws[0][1] < 0.5 else expected
         expected = np.rot90(expected, int(4 * draws[0][2]))
-        ours = np.asarray(cutter.cut(Photo(encode(image)), draws)[0])
+        ours = np.asarray(cutter.cut(Photo(encode(image)), draws)[0].convert("RGB"))
         # At the very edge, ours also filters in the pixels just outside the crop.
         assert np.abs(ours.astype(int) - expected)[1:-1, 1:-1].max() <= 1
 

@@ -1,1 +1,1 @@
-"""Finding, indexing, ordering and decoding samples. Loader workers import no torch."""
+"""Finding, indexing, ordering and decoding samples."""

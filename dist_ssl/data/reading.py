@@ -54,7 +54,7 @@ class Reader:
                 abouts[place] = about._replace(fault=f"{_name(samples[place], about)}: {reason}")
                 return
             for target, view in zip(flat, views, strict=True):
-                raw = view.tobytes()
+                raw = view.tobytes("raw", "RGB")
                 target[place * len(raw) : (place + 1) * len(raw)] = raw
 
         by_shard: dict[str, list[tuple[int, TarSample]]] = defaultdict(list)

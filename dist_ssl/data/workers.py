@@ -1,7 +1,7 @@
 """Worker processes that outlive no parent and sit out the stop signals meant for it.
 
 A torch DataLoader's workers do neither, cannot be waited for while the ranks vote, and are forked
-from a process full of threads. These are spawned, and start quickly since they import no torch.
+from a process full of threads. These are spawned, and import torch only if their work needs it.
 """
 
 import multiprocessing
@@ -101,6 +101,7 @@ def _receive(pipe: Connection) -> Any:
 
 def _serve(work: Callable[[Any], Any], pipe: Connection, parent: int) -> None:
     die_with(parent)
+    os.environ["OMP_NUM_THREADS"] = "1"
     try:
         while True:
             pipe.send(_attempt(work, pipe.recv()))

@@ -63,6 +63,7 @@ class World:
             if device.type == "cuda":
                 dist.init_process_group("nccl", timeout=limit, device_id=device)
             else:
+                _let_threads_finish_their_turn()
                 dist.init_process_group("gloo", timeout=limit)
             groups.host = dist.new_group(backend="gloo", timeout=limit)
             groups.batch_norm = dist.new_group(timeout=limit)
@@ -169,6 +170,14 @@ def lost_contact(error: BaseException) -> Failure | None:
         "Another rank has died, or did not answer within train.timeout. Run the same command to "
         f"resume. ({str(error).splitlines()[0][-200:]})"
     )
+
+
+def _let_threads_finish_their_turn() -> None:
+    """When all cores are busy, gloo's socket thread wakes, pushes aside the thread whose lock it
+    needs, and spins. Without such pre-emption a small collective is about four times as fast.
+    """
+    with suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _own_device(local_rank: int, local_size: int) -> torch.device:

@@ -1,6 +1,7 @@
-"""Crops, flips and turns of one image, in Pillow."""
+"""Crops, flips and turns of one image."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -15,9 +16,10 @@ _TRIES = 10
 _WIDEST = 4 / 3
 _TURNS = (None, Image.Transpose.ROTATE_90, Image.Transpose.ROTATE_180, Image.Transpose.ROTATE_270)
 _LARGEST_SIZE_WITHOUT_MARGIN = 64
+_LARGEST_SIZE_FOR_PILLOW = 64
 _LONGEST_STRIP = 32
 
-Box = tuple[float, float, float, float]
+Box = tuple[int, int, int, int]
 
 
 class Source(Protocol):
@@ -35,7 +37,8 @@ class Cutter(Protocol):
     def draws(self, seeds: np.ndarray) -> list[Any]:
         """`(N, views)` seeds to the random numbers of each of N images."""
 
-    def cut(self, source: Source, draws: Any) -> list[Image.Image]: ...
+    def cut(self, source: Source, draws: Any) -> list[Image.Image]:
+        """One RGB or RGBX image for each view."""
 
 
 def crop_box(width: int, height: int, scale: tuple[float, float], draws: list[float]) -> Box:
@@ -51,6 +54,29 @@ def crop_box(width: int, height: int, scale: tuple[float, float], draws: list[fl
         across, down = min(width, round(height * _WIDEST)), min(height, round(width * _WIDEST))
         left, top = (width - across) // 2, (height - down) // 2
     return left, top, left + across, top + down
+
+
+def _resize(image: Image.Image, boxes: list[Box], sizes: list[int]) -> Iterator[Image.Image]:
+    for box, size in zip(boxes, sizes, strict=True):
+        yield image.resize((size, size), BILINEAR, box)
+
+
+def _resize_with_torch(
+    image: Image.Image, boxes: list[Box], sizes: list[int]
+) -> Iterator[Image.Image]:
+    """The same filter in SIMD: three times as fast on large views, but slower on small ones."""
+    import torch
+
+    for (left, top, right, bottom), size in zip(boxes, sizes, strict=True):
+        # Four bytes to a pixel is the layout of both libraries, so nothing is repacked.
+        raw = bytearray(image.crop((left, top, right, bottom)).tobytes("raw", "RGBX"))
+        crop = torch.frombuffer(raw, dtype=torch.uint8).view(1, bottom - top, right - left, 4)
+        view = torch.nn.functional.interpolate(
+            crop.permute(0, 3, 1, 2), size, mode="bilinear", antialias=True
+        )
+        yield Image.frombuffer(
+            "RGBX", (size, size), view.permute(0, 2, 3, 1).contiguous().numpy(), "raw", "RGBX", 0, 1
+        )
 
 
 class RandomCrops:
@@ -77,16 +103,13 @@ class RandomCrops:
             for (left, top, right, bottom), size in zip(boxes, self.sizes, strict=True)
         )
         image = source.pixels(spare)
-        views = []
-        for (left, top, right, bottom), size, own in zip(boxes, self.sizes, draws, strict=True):
-            box = (
-                left * image.width / width,
-                top * image.height / height,
-                right * image.width / width,
-                bottom * image.height / height,
-            )
-            views.append(self._orient(image.resize((size, size), BILINEAR, box), own))
-        return views
+        across, down = image.width / width, image.height / height
+        boxes = [
+            (round(left * across), round(top * down), round(right * across), round(bottom * down))
+            for left, top, right, bottom in boxes
+        ]
+        resize = _resize_with_torch if self.sizes[0] > _LARGEST_SIZE_FOR_PILLOW else _resize
+        return list(map(self._orient, resize(image, boxes, self.sizes), draws))
 
     def _orient(self, view: Image.Image, draws: list[float]) -> Image.Image:
         if draws[0] < self.views.flip:
