@@ -5,7 +5,7 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import collectives, conventions, loss, scale, soak, training, views
+from benchmarks import batch_norm, collectives, conventions, loss, scale, soak, training, views
 from benchmarks.inputs import Inputs
 
 BESIDE_LIGHTLY = {
@@ -19,6 +19,7 @@ BESIDE_LIGHTLY = {
 OTHERS = {
     "conventions": conventions.run,
     "collectives": collectives.run,
+    "batch-norm": batch_norm.run,
     "big-batch": scale.big_batch,
     "billion": scale.billion,
     "growth": scale.growth,

@@ -1,4 +1,4 @@
-"""Whole SimCLR training in three forms. Each runs in fresh processes, and gives images per second."""
+"""Whole SimCLR training in three forms. Each runs in fresh processes and gives images/s."""
 
 import os
 import time

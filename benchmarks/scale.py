@@ -63,13 +63,10 @@ def big_batch(inputs: Inputs) -> None:
         run_dir, peak = _train(inputs, inputs.small.shards, *settings, f"log.every_steps={every}")
         whole = column(run_dir, "images_per_s")[-1]
         rates.append(batch / (batch / whole - loss_seconds(batch)))
-        print(
-            f"batch {batch:,}: {whole:,.0f} images/s, {rates[-1]:,.0f} without the loss, peak {peak:,.0f} MB"
-        )
-    print(f"=> peak under 3 GB: {verdict(peak < 3000)}")
-    print(
-        f"=> speed {rates[1] / rates[0]:.0%} of batch 256's; target 65%: {verdict(rates[1] >= 0.65 * rates[0])}"
-    )
+        print(f"batch {batch:,}: {whole:,.0f} images/s, {rates[-1]:,.0f} without the loss")
+    share = rates[1] / rates[0]
+    print(f"=> peak {peak:,.0f} MB; target 3,000: {verdict(peak < 3000)}")
+    print(f"=> speed {share:.0%} of batch 256's; target 65%: {verdict(share >= 0.65)}")
 
 
 _FIRST_BATCH = """
@@ -107,9 +104,8 @@ def billion(inputs: Inputs) -> None:
     (folder / "manifest.json").write_text(json.dumps(manifest))
     for step in ("first", "last"):
         taken, peak = _fresh_process("-c", _FIRST_BATCH, folder / "manifest.json", step)
-        print(
-            f"=> {step} step: {taken:.1f} s, {peak:.0f} MB; target 5 s, 500 MB: {verdict(taken < 5 and peak < 500)}"
-        )
+        outcome = verdict(taken < 5 and peak < 500)
+        print(f"=> {step} step: {taken:.1f} s, {peak:.0f} MB; target 5 s, 500 MB: {outcome}")
 
 
 def growth(inputs: Inputs) -> None:
@@ -121,7 +117,7 @@ def growth(inputs: Inputs) -> None:
         indexing, _ = _fresh_process("-m", "dist_ssl", "index", shards)
         _, peak = _train(inputs, shards, "train.steps=200")
         print(
-            f"{count:,} samples: pack {packing:.1f} s, index {indexing:.1f} s, trainer {peak:.0f} MB",
+            f"{count:,}: pack {packing:.1f} s, index {indexing:.1f} s, trainer {peak:.0f} MB",
             flush=True,
         )
         figures.append((packing, indexing, peak))
@@ -129,9 +125,7 @@ def growth(inputs: Inputs) -> None:
     for name, most, small, large in zip(
         ("pack", "index", "memory"), (12, 12, 1.25), *figures, strict=True
     ):
-        print(
-            f"=> {name} x {large / small:.2f}; target at most {most}: {verdict(large / small <= most)}"
-        )
+        print(f"=> {name} x {large / small:.2f}; limit {most}: {verdict(large / small <= most)}")
 
 
 def _knn_memory(world: World) -> float:

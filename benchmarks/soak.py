@@ -39,9 +39,7 @@ def run(inputs: Inputs) -> None:
         train(run_dir, shards, *settings, f"train.stop_at_step={reached + 20}", ranks=3).succeeds()
     assert_same_state(whole, killed)
     assert all(column(whole, name) == column(killed, name) for name in ("step", "loss", "keys"))
-    print(
-        f"=> {KILLS} kills in {reached} steps, {in_saves} during a save: bit for bit the unbroken run"
-    )
+    print(f"=> {KILLS} kills in {reached} steps, {in_saves} during a save: same bits as unbroken")
 
 
 def _touched_since(path, moment: float) -> bool:

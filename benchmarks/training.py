@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from benchmarks import contenders, loss
+from benchmarks import batch_norm, contenders, loss
 from benchmarks.contenders import Layout, Work
 from benchmarks.inputs import Inputs
 from benchmarks.measure import Rates, interleave, ratio
@@ -115,3 +115,4 @@ def on_gpu(inputs: Inputs) -> None:
         ratio(rates, "ours bf16", "lightly bf16")
         ratio(rates, "ours bf16", "bare bf16", 0.9)
     print(*on_ranks(1, loss.on_gpu))
+    batch_norm.run(inputs)

@@ -20,7 +20,8 @@ spec:
   completionMode: Indexed
   completions: 2 # EDIT: the number of nodes, here, on the next line and in NNODES
   parallelism: 2
-  backoffLimit: 20
+  backoffLimitPerIndex: 10
+  maxFailedIndexes: 0
   podFailurePolicy:
     rules:
       - action: Ignore # an eviction is not a failure

@@ -162,10 +162,22 @@ def test_a_shard_goes_bad_on_day_three(tmp_path, photos, harm, packed):
 
 
 def test_skipping_a_shard_keeps_the_places_of_the_others(tmp_path, shards, unbroken):
-    train(tmp_path, shards, "train.stop_at_step=1").succeeds()
     train(tmp_path, shards, "data.skip_shards=[002.tar]").succeeds()
-    pairs = zip(*(sum(column(run, "keys")[1:], []) for run in (unbroken, tmp_path)), strict=True)  # noqa: RUF017
+    pairs = zip(*(sum(column(run, "keys"), []) for run in (unbroken, tmp_path)), strict=True)  # noqa: RUF017
     assert all((before == after) != (33 <= int(before) < 40) for before, after in pairs)
+
+
+def test_a_damaged_shard_can_be_skipped_from_the_start(tmp_path):
+    data = files.write_shards(tmp_path / "data", [9, 20])
+    (data / "000.tar").write_bytes(b"junk")
+    override = advised_override(train(tmp_path / "run", data).fails())
+    assert "20 samples" in train(tmp_path / "run", data, override).succeeds().stderr
+
+
+def test_photos_beside_a_tar_are_not_silently_passed_over(tmp_path):
+    files.write_shards(files.write_photos(tmp_path, 11), [1])
+    with pytest.raises(UserError, match="both shards and images"):
+        dataset(str(tmp_path))
 
 
 def test_a_plain_folder_is_mixed_and_a_change_is_noticed(tmp_path, photos):

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -107,6 +108,11 @@ class ImageFolder:
             except (FileNotFoundError, PermissionError):
                 checksums.append(0)
         return checksums
+
+
+def holds_many_images(root: str) -> bool:
+    """More than the few pictures that come with a data set's description."""
+    return any(islice(_image_paths(root, "", (os.path.realpath(root),)), 10, None))
 
 
 def _size_and_date(path: str) -> tuple[int, int]:

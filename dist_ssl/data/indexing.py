@@ -63,23 +63,19 @@ def open_dataset(search: Search, ranks: Ranks) -> Dataset:
     """A collective. The first rank lists, and all ranks share the reading."""
     dataset, unread = ranks.on_first(lambda: _list(search))
     if unread:
-        own = unread[ranks.rank :: ranks.size]
+        own = {number: dataset.shards[number] for number in unread[ranks.rank :: ranks.size]}
         cores = max(1, usable_cores() // ranks.local_size)
-        results = ranks.on_each(lambda: _read_all([dataset.shards[n] for n in own], search, cores))
-        outcomes = {
-            n: result
-            for part in ranks.gather(dict(zip(own, results, strict=True)))
-            for n, result in part.items()
-        }
+        parts = ranks.gather(ranks.on_each(lambda: _read_all(own, search, cores)))
+        outcomes = sorted(item for part in parts for item in part.items())
         ranks.on_each(lambda: _take_in(dataset, outcomes, search, remember=ranks.rank == 0))
     return dataset
 
 
 def _take_in(
-    dataset: Dataset, outcomes: dict[int, Shard | str], search: Search, *, remember: bool
+    dataset: Dataset, outcomes: list[tuple[int, Shard | str]], search: Search, *, remember: bool
 ) -> None:
     faults = []
-    for number, outcome in sorted(outcomes.items()):
+    for number, outcome in outcomes:
         if isinstance(outcome, str):
             faults.append((dataset.shards[number], outcome))
             continue
@@ -87,11 +83,18 @@ def _take_in(
         # Other nodes may not share this one's cache folder.
         if remember and _recall(outcome) is None:
             _remember(outcome)
-    if faults:
-        raise shard_error(faults, search.settings.skip_shards)
+    _refuse_unless_skipped(faults, search)
+
+
+def _refuse_unless_skipped(faults: list[tuple[Shard, str]], search: Search) -> None:
+    if lasting := [(shard, fault) for shard, fault in faults if not shard.skipped]:
+        raise shard_error(lasting, search.settings.skip_shards)
+    for shard, _ in faults:
+        shard.count = 0
 
 
 def _list(search: Search) -> tuple[Dataset, list[int]]:
+    """The data set, and the numbers of the shards that must be read before it can be used."""
     store = ShardStore(search.settings)
     shards, folders = list_shards(search.sources, store.storage)
     if not shards:
@@ -104,11 +107,10 @@ def _list(search: Search) -> tuple[Dataset, list[int]]:
     for number, shard in enumerate(shards):
         shard.name = shard.location if search.whole_names else shard.name
         shard.skipped = is_named_by(shard, skipped)
-        if shard.skipped:
+        if shard.skipped and before:
             # Its places in the order must stay, whatever has become of the file.
-            then = before.get(number, shard)
-            shard.count, shard.digest = then.count or 0, then.digest
-        elif shard.url not in folders:
+            shard.count, shard.digest = before[number].count, before[number].digest
+        elif shard.url not in folders and not (shard.skipped and shard.count is not None):
             tars.append((shard, before.get(number)))
     look = partial(_look_at, store=store)
     if any(is_url(shard.url) and shard.count is None for shard, _ in tars):
@@ -116,13 +118,16 @@ def _list(search: Search) -> tuple[Dataset, list[int]]:
             found = list(pool.map(look, tars))
     else:
         found = list(map(look, tars))
-    if faults := [(shard, fault) for (shard, _), fault in zip(tars, found, strict=True) if fault]:
-        raise shard_error(faults, search.settings.skip_shards)
+    _refuse_unless_skipped(
+        [(it, fault) for (it, _), fault in zip(tars, found, strict=True) if fault], search
+    )
     live = [n for n, it in enumerate(shards) if not it.skipped and it.url not in folders]
-    unread = {n for n in live if search.thorough or shards[n].count is None}
+    unread = {n for n, it in enumerate(shards) if it.count is None}
     # One shard's content tells this data set from others with the same counts.
-    unread |= {n for n in [n for n in live if shards[n].count][:1] if not shards[n].digest}
-    return Dataset(shards, folders), sorted(unread)
+    first = next((n for n in live if shards[n].count != 0), None)
+    if first is not None and not shards[first].digest:
+        unread.add(first)
+    return Dataset(shards, folders), sorted(unread.union(live) if search.thorough else unread)
 
 
 def _restore_lost(shards: list[Shard], before: list[Shard]) -> list[Shard]:
@@ -172,16 +177,16 @@ def _remember(shard: Shard) -> None:
     user_cache.remember(summary.encode(), "summary", shard.url, shard.stamp)
 
 
-def _read_all(shards: list[Shard], search: Search, cores: int) -> list[Shard | str]:
-    total_bytes = sum(shard.size or 0 for shard in shards)
+def _read_all(shards: dict[int, Shard], search: Search, cores: int) -> dict[int, Shard | str]:
+    total_bytes = sum(shard.size or 0 for shard in shards.values())
     count = min(cores, len(shards), total_bytes // _BYTES_WORTH_A_WORKER)
-    results = []
+    results = {}
     with (
         Workers(partial(_read, store=ShardStore(search.settings)), count * (count > 1)) as workers,
         progress("Indexing shards", len(shards)) as advance,
     ):
-        for result in workers.map(shards):
-            results.append(result)
+        for number, result in zip(shards, workers.map(shards.values()), strict=True):
+            results[number] = result
             advance()
     return results
 

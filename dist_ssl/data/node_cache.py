@@ -42,6 +42,9 @@ class NodeCache:
             raise UserError(
                 f"Cannot use the shard cache {self.folder}: {error.strerror}. Set data.cache_dir."
             ) from None
+        # Whoever owns the folder could put any images in it.
+        if not settings.cache_dir and self.folder.lstat().st_uid != os.getuid():
+            raise UserError(f"{self.folder} belongs to another user. Set data.cache_dir.")
 
     def limit(self) -> int:
         return self._limit(self._entries())

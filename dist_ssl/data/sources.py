@@ -11,7 +11,7 @@ from braceexpand import braceexpand
 
 from dist_ssl.config.fields import is_url
 from dist_ssl.data import manifest
-from dist_ssl.data.folders import ImageFolder
+from dist_ssl.data.folders import ImageFolder, holds_many_images
 from dist_ssl.data.shards import Shard, is_http, is_shard_name, parent_of, without_query
 from dist_ssl.data.storage import Storage
 from dist_ssl.errors import UserError
@@ -101,6 +101,11 @@ def _list_folder(
         names = sorted(glob.glob(f"{glob.escape(folder)}/*"))
     known = {shard.url for shard in listed}
     others = [url for url in names if is_shard_name(url) and url not in known]
+    if others and not listed and not is_url(folder) and holds_many_images(folder):
+        raise UserError(
+            f"{location} holds both shards and images. For the shards, give a pattern such as "
+            f"'{folder}/*.tar'; for the images, move {others[0]} and its like away."
+        )
     if listed or others:
         return [*listed, *others]
     if is_url(folder):

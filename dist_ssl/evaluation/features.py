@@ -1,9 +1,8 @@
 """Runs a backbone over a data set, shared among the ranks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -80,22 +79,27 @@ class Extractor:
         return self.backbone(images).cpu()
 
     def batches(
-        self, dataset: Dataset, own: list[np.ndarray], label: str, *, describe: bool = True
+        self,
+        dataset: Dataset,
+        own: Sequence[np.ndarray | range],
+        label: str,
+        *,
+        describe: bool = True,
     ) -> Iterator[Batch]:
-        """Load this rank's arrays of indices. A collective: all ranks must run it to its end."""
+        """Load this rank's runs of indices. A collective: all ranks must run it to its end."""
         world, settings = self.world, self.config.data
         store = ShardStore(settings)
         reader = Reader(store, self.cutter, describe, self.config.eval.label_field)
         workers = min(worker_count(settings, world), len(own) // 2)
         share = max(map(len, own), default=1) or 1
         world.on_each(lambda: check_shared_memory(ring_bytes([self.spec.size], share, workers)))
-        plans = (Plan(indices, np.zeros((len(indices), 1))) for indices in own)
-        shards = [np.unique(dataset.shard_numbers(indices)).tolist() for indices in own]
-        in_turn = list(dict.fromkeys(number for numbers in shards for number in numbers))
-        following = dict(pairwise(in_turn))
+        plans = (Plan(np.asarray(it, np.int64), np.zeros((len(it), 1))) for it in own)
 
         def wanted(turn: int) -> list[int]:
-            return [*shards[turn], *(following[it] for it in shards[turn] if it in following)]
+            now = np.unique(dataset.shard_numbers(np.asarray(own[turn], np.int64))).tolist()
+            # Ranges go through the data in order, so they come to the next shard.
+            goes_on = isinstance(own[-1], range) and dataset.starts[now[-1] + 1] < own[-1].stop
+            return [*now, now[-1] + 1] if goes_on else now
 
         with (
             Loader(dataset, plans, reader, share, workers) as loader,
@@ -113,7 +117,7 @@ class Extractor:
 
     def blocks(self, dataset: Dataset, own: list[range], label: str) -> Iterator[Block]:
         """As `batches`, but with features. Bad images are named and left out."""
-        for batch in self.batches(dataset, [np.arange(it.start, it.stop) for it in own], label):
+        for batch in self.batches(dataset, own, label):
             for fault in batch.faults.values():
                 if fault not in self._named:
                     self._named.add(fault)

@@ -73,9 +73,11 @@ class Reporter:
         self.report.warnings.append(f"{title}. {text}")
         self.tracker.alert(title, text)
 
-    def close(self, state: str, step: int, error: str | None) -> None:
+    def write_last_report(self, state: str, step: int, error: str | None) -> None:
         with suppress(OSError):
             self.report.write(state, step, error and printable(error))
+
+    def finish_tracking(self, state: str) -> None:
         seconds = _SECONDS_FOR_WANDB[state]
         if state == "finished" and self.config.wandb.artifact:
             self.tracker.log_backbone(self.run_dir / folder.BACKBONE)

@@ -56,6 +56,7 @@ class _Launch:
         self.owner: Owner | None = None
         self.reporter: Reporter | None = None
         self.step: Step | None = None
+        self.run_id = uuid.uuid4().hex[:12]
 
     def run(self) -> None:
         config, world = self.config, self.world
@@ -81,15 +82,18 @@ class _Launch:
 
     def close(self, state: str, fault: Failure | None = None) -> None:
         error = str(fault) if fault and state == "failed" else None
-        if self.owner and self.owner.has_begun:
-            self.owner.end(state, error)
-        if self.owner and self.reporter and self.step and not self.owner.was_displaced():
-            self.reporter.close(state, self.step.state.step, error)
+        if not (self.owner and self.owner.has_begun):
+            return
+        if self.reporter and self.step and not self.owner.was_displaced():
+            self.reporter.write_last_report(state, self.step.state.step, error)
+        self.owner.end(state, error)
+        if self.reporter:
+            self.reporter.finish_tracking(state)
 
     def _claim(self, newest_on_any_node: int) -> Origin:
         self.owner = owner = folder.claim(self.run_dir)
         origin = find_origin(self.config, owner, newest_on_any_node)
-        self.run_id = owner.previous.get("wandb_id") or uuid.uuid4().hex[:12]
+        self.run_id = owner.previous.get("wandb_id") or self.run_id
         if os.environ.get("WANDB_SWEEP_ID"):
             self.run_id = os.environ.get("WANDB_RUN_ID", self.run_id)
         # A resume leaves the folder as it is until its settings and data have passed the checks.
@@ -99,12 +103,8 @@ class _Launch:
 
     def _begin(self, origin: Origin, dataset: Dataset, step: Step) -> None:
         assert self.owner
-        config, world, done, total = (
-            self.config,
-            self.world,
-            step.state.step,
-            step.schedule.total_steps,
-        )
+        config, world = self.config, self.world
+        done, total = step.state.step, step.schedule.total_steps
         resumed_at = done if origin.resumes else None
         self.owner.begin(
             step=done,

@@ -1,0 +1,98 @@
+"""The package away from its checkout, and the files that launch it."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+
+import pytest
+import yaml
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from dist_ssl.config.loading import load_config, preset_names
+from tests.rigs.jobs import ROOT, Job, status
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_demo_and_the_presets_from_a_wheel(tmp_path):
+    source = tmp_path / "source"
+    for name in ("dist_ssl", "configs"):
+        shutil.copytree(ROOT / name, source / name, symlinks=True)
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    run(sys.executable, "-m", "build", "--outdir", tmp_path, source)
+    (wheel,) = tmp_path.glob("*.whl")
+    site = tmp_path / "site"
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, wheel)
+    presets = site / "dist_ssl/presets"
+    assert (
+        sorted(str(it.relative_to(presets))[:-5] for it in presets.rglob("*.yaml"))
+        == preset_names()
+    )
+    # The installed copy's demo, cut to a quarter of its length.
+    (presets / "demo.yaml").write_text(
+        (presets / "demo.yaml").read_text().replace(" epochs: 20", " epochs: 5")
+    )
+    shown = run(
+        site / "bin/dist-ssl", "demo", cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}
+    )
+    before, after = map(float, re.findall(r"([\d.]+)%", shown))
+    assert after > before + 2 and status(tmp_path / "dist-ssl-demo/run")["step"] == 115
+
+
+@pytest.mark.parametrize("name", [it for it in preset_names() if "/" in it])
+def test_a_preset_takes_a_step(tmp_path, shards, name):
+    small = ["views.size=32", "train.batch_size=4", "train.steps=1", "optim.warmup_epochs=0"]
+    small += ["views.small_size=16", "method.hidden_dim=32", "method.out_dim=16", "data.workers=0"]
+    assert (
+        "images/s"
+        in Job("doctor", name, f"data.train={shards}", *small, cwd=tmp_path).succeeds().stdout
+    )
+
+
+def test_the_image_pins_every_dependency():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    wanted = project["dependencies"] + [
+        it for name in Requirement(*extras["all"]).extras for it in extras[name]
+    ]
+    lines = (ROOT / "docker/requirements.txt").read_text().splitlines()[1:]
+    pins = {canonicalize_name(name): version for name, version in (it.split("==") for it in lines)}
+    assert all(pins[canonicalize_name(it.name)] in it.specifier for it in map(Requirement, wanted))
+
+
+def test_the_docker_job_passes_the_key_by_name_only(tmp_path):
+    (tmp_path / "docker").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    (tmp_path / "docker").chmod(0o755)
+    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "WANDB_API_KEY": "s3cret"}
+    environment |= {"DATA": str(tmp_path), "RUNS": str(tmp_path / "my runs")}
+    script = [ROOT / "launch/docker.sh", "cifar10/simclr"]
+    words = run(*script, "run_dir=/runs/a", env=environment).splitlines()
+    assert {"--gpus", "--shm-size", "WANDB_API_KEY", f"{tmp_path}/my runs:/runs"} <= set(words)
+    assert words[-3:] == ["train", "cifar10/simclr", "run_dir=/runs/a"] and "s3cret" not in str(
+        words
+    )
+    assert subprocess.run(script, env=environment, capture_output=True).returncode == 2
+
+
+def test_the_kubernetes_job_hangs_together():
+    service, job = yaml.safe_load_all((ROOT / "launch/kubernetes.yaml").read_text())
+    pod = job["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    environment = {it["name"]: it.get("value") for it in container["env"]}
+    assert (
+        environment["MASTER_ADDR"] == f"{job['metadata']['name']}-0.{service['metadata']['name']}"
+    )
+    assert (
+        pod["subdomain"] == service["metadata"]["name"] and service["spec"]["clusterIP"] == "None"
+    )
+    assert int(environment["NNODES"]) == job["spec"]["completions"] == job["spec"]["parallelism"]
+    assert load_config(container["args"][1], container["args"][2:]).run_dir.startswith("/shared/")
