@@ -59,6 +59,6 @@ def run(inputs: Inputs) -> None:
     (found,) = on_ranks(1, _times, inputs.repeats)
     for name, (rates, megabytes) in found.items():
         print(
-            f"{name}: {spread(rates, 1)} images/s uncompiled, {megabytes:,.0f} MB saved for backward"
+            f"{name}: {spread(rates, 1)} images/s uncompiled, {megabytes:,.0f} MB for backward"
         )
     ratio({name: rates for name, (rates, _) in found.items()}, "ours", "stock")

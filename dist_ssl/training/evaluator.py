@@ -66,7 +66,7 @@ class Evaluator:
         return row
 
     def _look_at_gallery(self, row: Row, reporter: Reporter | None) -> None:
-        if not (reporter and self.gallery and self.gallery.jpegs):
+        if not (reporter and self.gallery and len(self.gallery.pixels)):
             return
         features = self.gallery.features(self.extractor)
         if self.config.log.health and not self.sets:

@@ -22,15 +22,17 @@ from dist_ssl.reporting import pictures
 from dist_ssl.runs import folder
 
 _FILE = "gallery.npz"
-# One image in this many makes a forward pass over the gallery about 1% of an epoch.
-_ONE_IN = 16
-_LEAST, _MOST = 64, 2048
+# One image in this many makes a forward pass over the gallery about 0.5% of an epoch.
+_ONE_IN = 32
+_LEAST, _MOST = 256, 2048
 _QUERIES, _NEIGHBOURS = 8, 7
 
 
 class Gallery:
+    """`pixels` is `(N, S, S, 3)` uint8."""
+
     def __init__(self, jpegs: list[bytes]) -> None:
-        self.jpegs = jpegs
+        self.pixels = np.array([np.asarray(Image.open(io.BytesIO(jpeg))) for jpeg in jpegs])
 
     @classmethod
     def open(cls, run_dir: Path, dataset: Dataset, order: Order, extractor: Extractor) -> "Gallery":
@@ -44,7 +46,7 @@ class Gallery:
                     [jpeg for turn in zip(*parts, strict=True) for part in turn for jpeg in part],
                 )
             )
-        return cls(world.on_each(lambda: _read(path) if world.is_first else []))
+        return world.on_each(lambda: cls(_read(path) if world.is_first else []))
 
     @staticmethod
     def discard(run_dir: Path) -> None:
@@ -52,21 +54,17 @@ class Gallery:
 
     def features(self, extractor: Extractor) -> Tensor:
         """`(N, D)`."""
-        size, count = extractor.config.eval.batch_size, len(self.jpegs)
-        blocks = (range(first, min(first + size, count)) for first in range(0, count, size))
-        parts = [extractor.encode(np.stack([self._pixels(n) for n in block])) for block in blocks]
-        return torch.cat([torch.empty(0, extractor.width), *parts])
+        size = extractor.config.eval.batch_size
+        firsts = range(0, len(self.pixels), size)
+        return torch.cat([extractor.encode(self.pixels[first : first + size]) for first in firsts])
 
     def neighbours_sheet(self, features: Tensor) -> bytes:
         unit = unit_rows(features)
         queries = torch.linspace(0, len(unit) - 1, min(_QUERIES, len(unit))).long()
         similarities = (unit[queries] @ unit.T).scatter_(1, queries[:, None], torch.inf)
         nearest = similarities.topk(min(1 + _NEIGHBOURS, len(unit))).indices.tolist()
-        rows = [[self._pixels(number) for number in row] for row in nearest]
+        rows = [list(self.pixels[row]) for row in nearest]
         return pictures.sheet(rows, first_column_apart=True)
-
-    def _pixels(self, number: int) -> np.ndarray:
-        return np.asarray(Image.open(io.BytesIO(self.jpegs[number])))
 
 
 def _collect(dataset: Dataset, order: Order, extractor: Extractor) -> list[list[bytes]]:
