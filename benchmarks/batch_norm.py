@@ -58,7 +58,5 @@ def _times(world: World, repeats: int) -> dict[str, tuple[list[float], float]]:
 def run(inputs: Inputs) -> None:
     (found,) = on_ranks(1, _times, inputs.repeats)
     for name, (rates, megabytes) in found.items():
-        print(
-            f"{name}: {spread(rates, 1)} images/s uncompiled, {megabytes:,.0f} MB for backward"
-        )
+        print(f"{name}: {spread(rates, 1)} images/s uncompiled, {megabytes:,.0f} MB for backward")
     ratio({name: rates for name, (rates, _) in found.items()}, "ours", "stock")

@@ -10,6 +10,7 @@ views:
 model:
   backbone: timm/resnet18.a1_in1k
   init: pretrained
+  freeze_batch_norm: true  # new statistics would change what every pretrained layer computes
 method:
   name: simclr
   temperature: 0.2

@@ -2,11 +2,13 @@
 
 import argparse
 import json
+import os
 
 import pytest
 import timm
 import torch
 import torchvision
+from huggingface_hub import constants
 from torch import nn
 from torch.testing import assert_close
 
@@ -19,7 +21,7 @@ from dist_ssl.models.backbones import BackboneSpec, ConvNet, build_backbone, fea
 from dist_ssl.models.stochastic_depth import Pass, draw_depth_per_sample
 from dist_ssl.models.weights import Weights
 from dist_ssl.training.optimizers import block_depths, build_optimizer
-from tests.rigs.jobs import Job
+from tests.rigs.jobs import Job, run_cli
 from tests.rigs.runs import final_state, train
 
 
@@ -112,6 +114,16 @@ def test_starting_from_a_run_with_heads_first(tmp_path, shards):
     assert_close(final_state(run), final_state(tmp_path / "whole"), rtol=0, atol=1e-8)
 
 
+def test_frozen_batch_norm_keeps_its_statistics_and_frees_the_chunk_size(tmp_path, shards):
+    settings = ["model.freeze_batch_norm=true", "method.name=byol", "train.precision=fp64"]
+    train(tmp_path / "whole", shards, *settings).succeeds()
+    train(tmp_path / "chunked", shards, *settings, "train.chunk_size=3", ranks=2).succeeds()
+    state = final_state(tmp_path / "whole")
+    assert_close(final_state(tmp_path / "chunked"), state, rtol=0, atol=1e-8)
+    assert not state["backbone.1.running_mean"].any() and not state["teacher.1.running_mean"].any()
+    assert state["backbone.1.bias"].any()
+
+
 def test_pretrained_weights_bring_their_normalisation(tmp_path, shards):
     """The hub's client reads this model from a cache that we fill, so no network is needed."""
     name, commit = "test_vit.r160_in1k", "0" * 40
@@ -147,12 +159,6 @@ def test_pretrained_weights_bring_their_normalisation(tmp_path, shards):
 
 
 def with_offline_hub(*args):
-    import os
-
-    from huggingface_hub import constants
-
-    from tests.rigs.jobs import run_cli
-
     constants.HF_HUB_OFFLINE, constants.HF_HUB_CACHE = True, os.environ["HUB"]
     run_cli(*args)
 

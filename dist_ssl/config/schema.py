@@ -97,6 +97,8 @@ class Model(Section):
     """`pretrained`, a weights file, or another run's folder."""
     init_prefix: str | None = None
     """Chooses among several backbones in one weights file, such as `teacher.backbone.`."""
+    freeze_batch_norm: bool = False
+    """The backbone's batch norm keeps the statistics that it starts with, and uses only those."""
     freeze_patch_embedding: bool = False
     """Keep a ViT's patch embedding as it starts."""
 

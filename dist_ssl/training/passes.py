@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from dist_ssl.data.loader import Batch
 from dist_ssl.models.stochastic_depth import Pass
@@ -65,11 +66,19 @@ class Encoder(nn.Module):
     def __init__(self, backbone: nn.Module, current: Pass, hardware: Hardware) -> None:
         super().__init__()
         self.backbone, self.current, self.hardware = backbone, current, hardware
+        self._batch_norms = [it for it in backbone.modules() if isinstance(it, _BatchNorm)]
         # Held beside the module, so that evaluation runs it uncompiled at any batch size.
         self._run: Callable[[Tensor], Tensor] = lambda images: backbone(images)
 
     def compile_parts(self, **options: Any) -> None:
         self._run = torch.compile(self._run, **options)
+
+    def set_mode(self, frozen: bool, fixed_statistics: bool) -> None:
+        """Called at every step, since evaluation switches modes too."""
+        if self.backbone.training == frozen:
+            self.backbone.train(not frozen)
+        for norm in self._batch_norms if fixed_statistics else ():
+            norm.training = False
 
     def forward(self, views: list[ViewInput]) -> list[Tensor]:
         """`(N, D)` features for each view."""

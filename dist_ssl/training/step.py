@@ -74,8 +74,7 @@ class Step:
         state = self.state
         frozen = self.schedule.backbone_is_frozen(state.step)
         for encoder in filter(None, (self.encoder, self.teacher)):
-            if encoder.training == frozen:
-                encoder.train(not frozen)
+            encoder.set_mode(frozen, state.config.model.freeze_batch_norm)
         state.optimizer.zero_grad()
         if self.chunks.count == 1 and not frozen:
             views = self.inputs.of_chunk(batch, 0, state.step)

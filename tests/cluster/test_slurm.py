@@ -82,6 +82,7 @@ PartitionName=urgent Nodes=ALL State=UP PriorityTier=2
         time.sleep(0.3)
         fields = dict(re.findall(r"(\w+)=(\S*)", self("scontrol", "show", "job", job)))
         if fields["JobState"] == "PENDING" and fields["Reason"] == "BeginTime":
+            time.sleep(3)  # The nodes refuse a launch from the second in which the last one ended.
             self("scontrol", "update", f"JobId={job}", "StartTime=now")  # Else it waits 2 minutes.
         return fields["JobState"], int(fields["Restarts"])
 
@@ -95,6 +96,7 @@ def slurm(new_namespace):
     folder = Path(tempfile.mkdtemp())
     folder.chmod(0o755)  # munged insists.
     yield Slurm(folder, new_namespace())
+    print((folder / "controller.log").read_text())
     shutil.rmtree(folder, ignore_errors=True)
 
 
