@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchmarks import batch_norm, collectives, conventions, loss, scale, soak, training, views
 from benchmarks.inputs import Inputs
+from tests.rigs.jobs import Job
 
 BESIDE_LIGHTLY = {
     "loss": loss.on_cpu,
@@ -31,6 +32,7 @@ OTHERS = {
 
 
 def main() -> None:
+    Job.patience = 1800
     known = BESIDE_LIGHTLY | OTHERS
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("names", nargs="*", help=f"any of: {', '.join(known)}")

@@ -168,6 +168,13 @@ def test_a_mistake_gives_one_message_on_two_ranks(tmp_path, shards, setting, wor
     assert words in train(tmp_path, shards, setting, ranks=2).fails()
 
 
+def test_a_chunk_too_small_for_batch_norm(tmp_path, shards):
+    assert (
+        "Raise train.chunk_size"
+        in train(tmp_path, shards, "train.chunk_size=1", "views.size=8").fails()
+    )
+
+
 def test_a_container_refuses_a_folder_that_would_vanish(shards):
     for folder in ("/dist-ssl-run", "/dev/shm/dist-ssl-run"):
         assert "would vanish" in train(folder, shards, env={"DIST_SSL_NEEDS_MOUNT": 1}).fails()

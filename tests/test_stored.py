@@ -27,4 +27,5 @@ def test_a_stored_run_resumes_to_the_same_end(tmp_path, stored):
         load_backbone(it, backbone=Small().double())[0]
         for it in (run, stored / "final.safetensors")
     )
+    assert isinstance(load_backbone(run)[0], Small)
     assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=1e-8)

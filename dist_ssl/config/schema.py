@@ -135,7 +135,7 @@ class Optim(Section):
 class Train(Section):
     batch_size: Annotated[Count, Field(ge=2)] = 256
     """Images per step over all ranks."""
-    chunk_size: Annotated[Count, Field(ge=2)] | None = None
+    chunk_size: Count | None = None
     """Most images per backbone pass over all ranks; null is `batch_size`."""
     epochs: Positive = 100.0
     """An epoch is floor(samples / batch_size) steps."""

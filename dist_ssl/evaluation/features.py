@@ -30,7 +30,9 @@ def worker_count(settings: Data, world: World) -> int:
         return settings.workers
     cores = max(1, usable_cores() // world.local_size)
     # On a CPU the model needs most cores for itself.
-    return min(_MOST_WORKERS, max(1, cores - 1) if world.device.type == "cuda" else cores // 4)
+    return min(
+        _MOST_WORKERS, max(1, cores - 1) if world.device.type == "cuda" else (cores + 2) // 4
+    )
 
 
 def centre_crop(spec: BackboneSpec, fit: str) -> CentreCrop:

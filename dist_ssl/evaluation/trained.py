@@ -56,14 +56,14 @@ def load_backbone(
 ) -> tuple[nn.Module, Preprocess]:
     """Return a float32 model in eval mode on the CPU, and its preprocessing.
 
-    Takes a run folder, a checkpoint, or a `.safetensors` file of ours. Nothing in them causes an
-    import, so for a `module:Class` backbone pass your own instance as `backbone`.
+    Takes a run folder, a checkpoint, or a `.safetensors` file of ours. A file never causes an
+    import, so for one with a `module:Class` backbone, pass your own instance as `backbone`.
     """
     weights = Weights.read(Path(run_or_file).expanduser())
     if weights.spec is None:
         raise UserError(f"{run_or_file} was not written by dist-ssl, so its backbone is unknown.")
     if backbone is None:
-        if names_a_class(weights.spec.name):
+        if names_a_class(weights.spec.name) and not weights.from_run:
             raise UserError(
                 f"{run_or_file} holds weights for {weights.spec.name}. Weights never cause an "
                 "import: build the model yourself, and pass it as backbone=."

@@ -27,6 +27,8 @@ class Weights:
     # None for a file that we did not write.
     spec: BackboneSpec | None = None
     fit: str = "crop"
+    # A run's config may name a class to import, as it did for `train`. A weights file may not.
+    from_run: bool = False
 
     @classmethod
     def of_checkpoint(cls, checkpoint: checkpoints.Checkpoint) -> Self:
@@ -34,7 +36,9 @@ class Weights:
         tensors = safetensors.torch.load(checkpoint.files[checkpoints.MODEL])
         state = checkpoint.state
         spec = spec_from_json(state["backbone"])
-        return cls(_under(f"{state['evaluated']}.", tensors), spec, state["config"]["eval"]["fit"])
+        return cls(
+            _under(f"{state['evaluated']}.", tensors), spec, state["config"]["eval"]["fit"], True
+        )
 
     @classmethod
     def read(cls, path: Path) -> Self:

@@ -9,7 +9,7 @@ from dist_ssl.console import say
 from dist_ssl.data.dataset import Dataset
 from dist_ssl.distributed.signals import stop_request
 from dist_ssl.distributed.world import World, lost_contact
-from dist_ssl.errors import Failure, Stopped, as_failure
+from dist_ssl.errors import Failure, Stopped, UserError, as_failure
 from dist_ssl.evaluation.export import write_safetensors
 from dist_ssl.files import remove_partial_files
 from dist_ssl.models.weights import Weights, host_copy
@@ -43,6 +43,8 @@ def train(config: Config, name: str, world: World) -> None:
 def _explain(error: Exception, config: Config) -> Failure:
     if is_out_of_memory(error):
         return out_of_memory(config)
+    if "more than 1 value per channel" in str(error):
+        return UserError("Batch norm got a chunk of one image. Raise train.chunk_size.")
     lost = None if isinstance(error, Failure) else lost_contact(error)
     if lost and stop_request.signal_number:
         return Stopped(stop_request.signal_number)

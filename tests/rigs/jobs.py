@@ -60,6 +60,8 @@ def run_cli(*arguments):
 class Job:
     """Runs `target(*args)`, by default the command line, on each rank."""
 
+    patience = 180
+
     def __init__(self, *args, ranks=1, target=run_cli, env=None, cwd=None):
         self._logs = tempfile.TemporaryDirectory()
         for name in ("out", "err"):
@@ -85,10 +87,12 @@ class Job:
     def stderr(self):
         return Path(self._logs.name, "err").read_text()
 
-    def wait(self, seconds=180):
+    def wait(self, seconds=None):
         """Return the ranks' exit statuses."""
         try:
-            wait_until(lambda: not any(it.is_alive() for it in self.processes), seconds)
+            wait_until(
+                lambda: not any(it.is_alive() for it in self.processes), seconds or self.patience
+            )
         except AssertionError:
             raise AssertionError(f"the job hangs:\n{self.stderr}") from None
         finally:
