@@ -170,5 +170,7 @@ def health(inputs: Inputs) -> None:
     ]
     job = Job("train", "cifar10/quick", *settings, "wandb.mode=disabled", target=_timing_health)
     whole = seconds(job.succeeds)
-    share = sum(map(float, job.stdout.split())) / whole
+    start, *later = map(float, job.stdout.split())
+    share = (start + sum(later)) / whole
+    print(f"{start:.2f} s once, to sample the gallery; {sum(later):.2f} s in the run")
     print(f"=> {share:.1%} of {whole:.0f} s; target under 2%: {verdict(share < 0.02)}")

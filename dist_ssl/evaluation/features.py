@@ -23,6 +23,7 @@ from dist_ssl.views.colour import Normalise
 from dist_ssl.views.geometry import CentreCrop
 
 _MOST_WORKERS = 16
+_IMAGES_WORTH_A_WORKER = 2048
 
 
 def worker_count(settings: Data, world: World) -> int:
@@ -92,7 +93,9 @@ class Extractor:
         world, settings = self.world, self.config.data
         store = ShardStore(settings)
         reader = Reader(store, self.cutter, describe, self.config.eval.label_field)
-        workers = min(worker_count(settings, world), len(own) // 2)
+        # A few images are read sooner than a process starts.
+        few = settings.workers == "auto" and sum(map(len, own)) <= _IMAGES_WORTH_A_WORKER
+        workers = 0 if few else min(worker_count(settings, world), len(own) // 2)
         share = max(map(len, own), default=1) or 1
         world.on_each(lambda: check_shared_memory(ring_bytes([self.spec.size], share, workers)))
         plans = (Plan(np.asarray(it, np.int64), np.zeros((len(it), 1))) for it in own)
