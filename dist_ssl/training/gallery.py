@@ -22,8 +22,8 @@ from dist_ssl.reporting import pictures
 from dist_ssl.runs import folder
 
 _FILE = "gallery.npz"
-# One image in this many makes a forward pass over the gallery about 0.5% of an epoch.
-_ONE_IN = 32
+# One image in this many makes a forward pass over the gallery about 0.3% of an epoch.
+_ONE_IN = 64
 _LEAST, _MOST = 256, 2048
 _QUERIES, _NEIGHBOURS = 8, 7
 
