@@ -104,6 +104,19 @@ def test_a_resume_reads_nothing_that_it_has_passed(tmp_path, cache):
     assert len(server.downloads) == 3
 
 
+def test_each_of_two_nodes_fetches_about_half_of_512_shards(tmp_path):
+    pattern, nodes = counted_shards(tmp_path / "data", 512, 2), [tmp_path / "a", tmp_path / "b"]
+    for node in nodes:
+        node.mkdir()
+    one_epoch = ["data.cache_dir=cache", "data.lanes=32", "train.batch_size=32", "train.steps=32"]
+    with FileServer(tmp_path / "data") as server:
+        train(
+            tmp_path / "run", f"{server.url}/{pattern}", *one_epoch, ranks=2, cwd=nodes
+        ).succeeds()
+    fetched = [len(list(node.glob("cache/*.shard"))) for node in nodes]
+    assert sum(fetched) == len(server.downloads) and 256 <= min(fetched) <= max(fetched) <= 257
+
+
 def test_slow_downloads_do_not_count_against_the_timeout(tmp_path, cache):
     files.write_shards(tmp_path / "data", [30])
     with FileServer(tmp_path / "data") as server:
