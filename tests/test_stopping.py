@@ -132,17 +132,15 @@ def run_on_another_host(*args):
 
 
 def test_a_run_on_another_host_blocks_only_while_it_lives(tmp_path, shards):
-    with train(
-        tmp_path, shards, *LONG, "checkpoint.every_steps=2", target=run_on_another_host
-    ) as job:
-        wait_until(lambda: status(tmp_path).get("checkpoint_step"))
+    train(tmp_path, shards, *LONG, "train.stop_at_step=2").succeeds()
+    with train(tmp_path, shards, *LONG, target=run_on_another_host) as job:
+        wait_for_step(tmp_path, 4)
         assert "on elsewhere" in train(tmp_path, shards, *LONG).fails()
         # As a lock server would, keep the lock of a host that has been silent for long.
         os.kill(job.pids[0], signal.SIGSTOP)
         time.sleep(0.1)
         (tmp_path / "status.json").write_text(json.dumps(status(tmp_path) | {"updated": 0}))
-        stop = max(column(tmp_path, "step")) + 2
-        train(tmp_path, shards, *LONG, f"train.stop_at_step={stop}").succeeds()
+        train(tmp_path, shards, *LONG, "train.stop_at_step=4").succeeds()
         before = contents(tmp_path)
         os.kill(job.pids[0], signal.SIGCONT)
         assert "taken over" in job.fails()
