@@ -160,9 +160,8 @@ def _timing_health(*arguments: str) -> None:
 
 def health(inputs: Inputs) -> None:
     """All the time spent on rows, effective rank and neighbours, in two epochs with no labels."""
-    Job(
-        "index", inputs.small.shards
-    ).succeeds()  # Else the gallery, which reads first, pays for it.
+    # Else the gallery, which reads first, pays for the indexing.
+    Job("index", inputs.small.shards).succeeds()
     settings = [
         f"run_dir={inputs.new_folder()}",
         f"data.train={inputs.small.shards}",

@@ -17,9 +17,7 @@ from dist_ssl.errors import UserError
 from dist_ssl.runs import checkpoints
 from tests.rigs import files, jobs
 from tests.rigs.jobs import Job, column, status, wait_for_step
-from tests.rigs.runs import TINY, assert_same_state, contents, train
-
-LONG = ["train.steps=100000", "optim.warmup_epochs=1", "eval.every_epochs=0"]
+from tests.rigs.runs import LONG, TINY, assert_same_state, contents, train
 
 
 def dataset(sources):

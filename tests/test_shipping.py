@@ -13,13 +13,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from dist_ssl.config.loading import load_config, preset_names
-from tests.rigs.jobs import ROOT, Job, status
-
-
-def run(*command, **options):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+from tests.rigs.jobs import ROOT, Job, shell, status
 
 
 def test_the_demo_and_the_presets_from_a_wheel(tmp_path):
@@ -28,10 +22,10 @@ def test_the_demo_and_the_presets_from_a_wheel(tmp_path):
         shutil.copytree(ROOT / name, source / name, symlinks=True)
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)
-    run(sys.executable, "-m", "build", "--outdir", tmp_path, source)
+    shell(sys.executable, "-m", "build", "--outdir", tmp_path, source)
     (wheel,) = tmp_path.glob("*.whl")
     site = tmp_path / "site"
-    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, wheel)
+    shell(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, wheel)
     presets = site / "dist_ssl/presets"
     assert (
         sorted(str(it.relative_to(presets))[:-5] for it in presets.rglob("*.yaml"))
@@ -41,7 +35,7 @@ def test_the_demo_and_the_presets_from_a_wheel(tmp_path):
     (presets / "demo.yaml").write_text(
         (presets / "demo.yaml").read_text().replace(" epochs: 20", " epochs: 5")
     )
-    shown = run(
+    shown = shell(
         site / "bin/dist-ssl", "demo", cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}
     )
     before, after = map(float, re.findall(r"([\d.]+)%", shown))
@@ -75,7 +69,7 @@ def test_the_docker_job_passes_the_key_by_name_only(tmp_path):
     environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "WANDB_API_KEY": "s3cret"}
     environment |= {"DATA": str(tmp_path), "RUNS": str(tmp_path / "my runs")}
     script = [ROOT / "launch/docker.sh", "cifar10/simclr"]
-    words = run(*script, "run_dir=/runs/a", env=environment).splitlines()
+    words = shell(*script, "run_dir=/runs/a", env=environment).splitlines()
     assert {"--gpus", "--shm-size", "WANDB_API_KEY", f"{tmp_path}/my runs:/runs"} <= set(words)
     assert words[-3:] == ["train", "cifar10/simclr", "run_dir=/runs/a"] and "s3cret" not in str(
         words

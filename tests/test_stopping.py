@@ -13,9 +13,8 @@ import pytest
 from dist_ssl.runs import checkpoints
 from tests.rigs import jobs
 from tests.rigs.jobs import Job, Torchrun, all_gone, column, status, wait_for_step, wait_until
-from tests.rigs.runs import TINY, arguments, assert_same_state, contents, final_state, train
+from tests.rigs.runs import LONG, TINY, arguments, assert_same_state, contents, final_state, train
 
-LONG = ["train.steps=100000", "optim.warmup_epochs=1", "eval.every_epochs=0"]
 SMALL = "model.backbone=tests.rigs.plugins:Small"
 TROUBLED = "method.name=tests.rigs.plugins:Troubled"
 

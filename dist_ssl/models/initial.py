@@ -28,8 +28,7 @@ def initial_weights(config: Config) -> tuple[BackboneSpec, Weights | None]:
 def _with_timm_normalisation(spec: BackboneSpec) -> BackboneSpec:
     import timm
 
-    check_timm_name(spec.name)
-    published = timm.models.get_pretrained_cfg(spec.name.removeprefix("timm/"))
+    published = timm.models.get_pretrained_cfg(check_timm_name(spec.name))
     assert published is not None
     return replace(spec, mean=tuple(published.mean), std=tuple(published.std))
 

@@ -64,7 +64,7 @@ def _resize(image: Image.Image, boxes: list[Box], sizes: list[int]) -> Iterator[
 def _resize_with_torch(
     image: Image.Image, boxes: list[Box], sizes: list[int]
 ) -> Iterator[Image.Image]:
-    """The same filter in SIMD: three times as fast on large views, but slower on small ones."""
+    """The same filter in SIMD: worth torch's import in a worker only for large views."""
     import torch
 
     for (left, top, right, bottom), size in zip(boxes, sizes, strict=True):

@@ -1,23 +1,17 @@
 import os
 import signal
-import subprocess
 import uuid
 from contextlib import suppress
 
 import pytest
 
+from tests.rigs.jobs import shell
 from tests.rigs.runs import train
 
 # Long enough to be interrupted twice, and gentle enough that rounding does not grow.
 SETTINGS = ["train.precision=fp64", "train.steps=600", "optim.name=sgd", "optim.lr=0.002"]
 SETTINGS += ["checkpoint.every_steps=10", "eval.every_epochs=0", "train.timeout=20"]
 SETTINGS += ["model.backbone=tests.rigs.plugins:Small"]
-
-
-def shell(*command, **options):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
-    return done.stdout
 
 
 def kill_all_in(namespace):

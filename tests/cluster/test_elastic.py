@@ -1,7 +1,7 @@
 import pytest
 
-from tests.cluster.conftest import SETTINGS, kill_all_in, shell
-from tests.rigs.jobs import Torchrun, column, status, wait_for_step, wait_until
+from tests.cluster.conftest import SETTINGS, kill_all_in
+from tests.rigs.jobs import Torchrun, column, shell, status, wait_for_step, wait_until
 from tests.rigs.runs import arguments, assert_same_state
 
 pytestmark = pytest.mark.cluster

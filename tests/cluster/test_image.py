@@ -7,9 +7,8 @@ import subprocess
 import psutil
 import pytest
 
-from tests.cluster.conftest import shell
 from tests.rigs import ENVIRONMENT
-from tests.rigs.jobs import ROOT, status, wait_for_step
+from tests.rigs.jobs import ROOT, shell, status, wait_for_step
 
 pytestmark = pytest.mark.cluster
 STRANGER = "23456:23456"  # in no /etc/passwd

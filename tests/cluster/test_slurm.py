@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.cluster.conftest import SETTINGS, shell
-from tests.rigs.jobs import ROOT, status, wait_for_step, wait_until
+from tests.cluster.conftest import SETTINGS
+from tests.rigs.jobs import ROOT, shell, status, wait_for_step, wait_until
 from tests.rigs.runs import arguments, assert_same_state
 
 pytestmark = pytest.mark.cluster

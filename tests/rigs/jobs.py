@@ -32,6 +32,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def shell(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
+
+
 def wait_until(condition, seconds=90):
     deadline = time.monotonic() + seconds
     while not (result := condition()):

@@ -9,6 +9,8 @@ from dist_ssl.runs import checkpoints
 from tests.rigs.jobs import Job
 
 TINY = Path(__file__).with_name("tiny.yaml")
+# For a run that the test itself ends.
+LONG = ["train.steps=100000", "optim.warmup_epochs=1", "eval.every_epochs=0"]
 METHODS = {
     "simclr": ["method.name=simclr", "method.focal_gamma=0.5"],
     "byol": ["method.name=byol", "optim.name=lars", "optim.lr=0.5"],
