@@ -34,7 +34,7 @@ bench: $(call installed,bench)
 	$(RUN) python -m benchmarks $(ARGS)
 
 gpu-check: $(call installed,dev) $(call installed,bench)
-	$(RUN) python -m pytest -q -m cuda tests/test_cuda.py
+	$(RUN) python -m pytest -q -m cuda tests/training/test_cuda.py
 	$(RUN) python -m benchmarks gpu $(ARGS)
 
 lock:

@@ -9,9 +9,9 @@ from benchmarks.inputs import Inputs
 from benchmarks.measure import ratio, seconds, spread
 from dist_ssl.config.schema import Train
 from dist_ssl.distributed.batch_norm import Turn, spread_batch_norm
+from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import World
 from dist_ssl.models.backbones import BackboneSpec, build_backbone
-from dist_ssl.training.hardware import Hardware
 from tests.rigs.jobs import on_ranks
 
 

@@ -12,11 +12,11 @@ import torch
 
 from benchmarks.inputs import ImageSet
 from dist_ssl.config.schema import Train
+from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import World
 from dist_ssl.losses import contrastive_loss
 from dist_ssl.models.backbones import BackboneSpec, build_backbone, feature_width
 from dist_ssl.models.heads import mlp
-from dist_ssl.training.hardware import Hardware
 from tests.rigs.jobs import Job, column, on_ranks, run_cli
 
 

@@ -16,8 +16,8 @@ from benchmarks.measure import added_memory_mb, seconds, verdict
 from dist_ssl.distributed.world import World
 from dist_ssl.evaluation.knn import knn_accuracy
 from dist_ssl.evaluation.labelled import Labelled
-from dist_ssl.training.evaluator import Evaluator
-from dist_ssl.training.monitor import Monitor
+from dist_ssl.monitoring.evaluator import Evaluator
+from dist_ssl.monitoring.monitor import Monitor
 from tests.rigs.jobs import Job, column, on_ranks, run_cli
 
 _QUIET = ["wandb.mode=disabled", "eval.every_epochs=0", "optim.warmup_epochs=0", "data.workers=0"]
@@ -72,11 +72,11 @@ def big_batch(inputs: Inputs) -> None:
 _FIRST_BATCH = """
 import sys
 from dist_ssl.config.schema import Data, Views
-from dist_ssl.data.indexing import Alone, Search, open_dataset
-from dist_ssl.data.loader import Loader, Plan
-from dist_ssl.data.order import Order
-from dist_ssl.data.reading import Reader
-from dist_ssl.data.store import ShardStore
+from dist_ssl.catalogue.indexing import Alone, Search, open_dataset
+from dist_ssl.loading.loader import Loader, Plan
+from dist_ssl.loading.order import Order
+from dist_ssl.loading.reading import Reader
+from dist_ssl.catalogue.shard_store import ShardStore
 from dist_ssl.views.geometry import RandomCrops
 
 dataset = open_dataset(Search([sys.argv[1]], Data()), Alone())

@@ -9,8 +9,8 @@ from benchmarks import batch_norm, contenders, loss
 from benchmarks.contenders import Layout, Work
 from benchmarks.inputs import Inputs
 from benchmarks.measure import Rates, interleave, ratio
-from dist_ssl.data.workers import usable_cores
-from dist_ssl.training.hardware import has_native_bf16
+from dist_ssl.distributed.hardware import has_native_bf16
+from dist_ssl.processes.workers import usable_cores
 from tests.rigs.jobs import on_ranks
 
 CORES = usable_cores()

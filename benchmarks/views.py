@@ -9,9 +9,9 @@ from PIL import Image
 from benchmarks.inputs import Inputs
 from benchmarks.measure import interleave, ratio, seconds
 from dist_ssl.config.schema import Train, Views
-from dist_ssl.data.images import Photo
+from dist_ssl.decoding.images import Photo
+from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.models.backbones import IMAGENET_MEAN, IMAGENET_STD
-from dist_ssl.training.hardware import Hardware
 from dist_ssl.views.colour import Augment, Normalise, draw_parameters
 from dist_ssl.views.geometry import RandomCrops
 

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import Any
 
 _HOMES = {
-    "load_backbone": "dist_ssl.evaluation.trained",
+    "load_backbone": "dist_ssl.trained.opening",
     "Method": "dist_ssl.methods.base",
     "Output": "dist_ssl.methods.base",
     "Clock": "dist_ssl.methods.base",

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from dist_ssl.console import count_bytes, is_first_rank, printable, say
-from dist_ssl.distributed.signals import catch_stop_signals, die_with
 from dist_ssl.errors import Failure, UserError, as_failure
+from dist_ssl.processes.signals import catch_stop_signals, die_with
 
 if TYPE_CHECKING:
     from dist_ssl.distributed.world import World
@@ -51,7 +51,7 @@ def pack(
     ] = None,
 ) -> None:
     """Turn a folder of images into shuffled WebDataset shards and a manifest."""
-    from dist_ssl.data.pack import pack as pack_folder
+    from dist_ssl.catalogue.pack import pack as pack_folder
 
     shards = pack_folder(folder.expanduser(), out.expanduser(), shard_size, max_side)
     samples, size = sum(it.count or 0 for it in shards), sum(it.size or 0 for it in shards)
@@ -67,9 +67,9 @@ def index(
     ] = None,
 ) -> None:
     """Check shards and count their samples. `train` does so itself when it must."""
+    from dist_ssl.catalogue.indexing import Alone, Search, open_dataset
+    from dist_ssl.catalogue.manifest import write_new
     from dist_ssl.config.loading import build_config
-    from dist_ssl.data.indexing import Alone, Search, open_dataset
-    from dist_ssl.data.manifest import write_new
 
     data = build_config({"data": {"train": shards}}, settings or []).data
     dataset = open_dataset(Search(data.train or [], data, thorough=True), Alone())
@@ -90,7 +90,7 @@ def train(
     with _checked_on_each_node():
         loaded = load_config(config, settings or [])
     with _ranks(loaded.train.timeout) as world:
-        from dist_ssl.training.launch import train as launch
+        from dist_ssl.job.launch import train as launch
 
         launch(loaded, config_name(config), world)
 
@@ -133,7 +133,7 @@ def embed(run_dir: RunDir, data: Source, out_dir: Path, settings: Settings = Non
 @app.command()
 def export(run_dir: RunDir, file: Path) -> None:
     """Write the backbone as .safetensors or .onnx."""
-    from dist_ssl.evaluation.export import export as write_backbone
+    from dist_ssl.trained.export import export as write_backbone
 
     _print(f"Wrote {file} from {write_backbone(run_dir, file).path}")
 

@@ -14,16 +14,16 @@ from typing import NamedTuple
 
 import torch
 
+from dist_ssl.catalogue.indexing import Search, open_dataset
 from dist_ssl.config.schema import Config
 from dist_ssl.console import count_bytes
-from dist_ssl.data.indexing import Search, open_dataset
-from dist_ssl.data.loader import SHARED_MEMORY
 from dist_ssl.distributed.collectives import sum_over_ranks
+from dist_ssl.distributed.hardware import has_native_bf16
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import Failure, Stopped, UserError
+from dist_ssl.job.trial import try_steps
+from dist_ssl.loading.loader import SHARED_MEMORY
 from dist_ssl.reporting.tracker import is_logged_in
-from dist_ssl.training.hardware import has_native_bf16
-from dist_ssl.training.trial import try_steps
 
 OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"
 _LITTLE_SPACE = 2**30

@@ -1,1 +1,1 @@
-"""Process groups, collectives, batch norm over ranks and stop signals."""
+"""Devices, process groups, collectives and batch norm over ranks."""

@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 from dist_ssl.distributed.collectives import groups
-from dist_ssl.distributed.signals import stop_request
 from dist_ssl.errors import Failure, Stopped, UserError, as_failure
+from dist_ssl.processes.signals import stop_request
 
 T = TypeVar("T")
 _SECONDS_BETWEEN_VOTES = 0.2

@@ -1,1 +1,1 @@
-"""Features of a trained backbone, and what is done with them."""
+"""A backbone's features over a data set: scores and embeddings."""

@@ -12,13 +12,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from dist_ssl.catalogue.dataset import Dataset, check_same_data, recorded_shards
+from dist_ssl.catalogue.indexing import Search, open_dataset
 from dist_ssl.console import say
-from dist_ssl.data.dataset import Dataset, check_same_data, recorded_shards
-from dist_ssl.data.indexing import Search, open_dataset
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
 from dist_ssl.evaluation.features import Block, readable_blocks
-from dist_ssl.evaluation.trained import open_extractor
+from dist_ssl.evaluation.of_run import open_extractor
 from dist_ssl.files import remove_partial_files, replacing, try_lock, write_atomically
 from dist_ssl.runs import checkpoints
 

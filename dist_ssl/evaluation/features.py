@@ -9,18 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dist_ssl.catalogue.dataset import Dataset
+from dist_ssl.catalogue.shard_store import ShardStore
 from dist_ssl.config.schema import Config, Data
 from dist_ssl.console import progress, say
-from dist_ssl.data.dataset import Dataset
-from dist_ssl.data.fetch_ahead import FetchAhead
-from dist_ssl.data.loader import Batch, Loader, Plan, check_shared_memory, ring_bytes
-from dist_ssl.data.reading import About, Reader
-from dist_ssl.data.store import ShardStore
-from dist_ssl.data.workers import usable_cores
 from dist_ssl.distributed.world import World, finished
+from dist_ssl.loading.fetch_ahead import FetchAhead
+from dist_ssl.loading.loader import Batch, Loader, Plan, check_shared_memory, ring_bytes
+from dist_ssl.loading.reading import About, Reader
 from dist_ssl.models.backbones import BackboneSpec
+from dist_ssl.processes.workers import usable_cores
+from dist_ssl.trained.opening import centre_crop
 from dist_ssl.views.colour import Normalise
-from dist_ssl.views.geometry import CentreCrop
 
 _MOST_WORKERS = 16
 _IMAGES_WORTH_A_WORKER = 2048
@@ -34,10 +34,6 @@ def worker_count(settings: Data, world: World) -> int:
     return min(
         _MOST_WORKERS, max(1, cores - 1) if world.device.type == "cuda" else (cores + 2) // 4
     )
-
-
-def centre_crop(spec: BackboneSpec, fit: str) -> CentreCrop:
-    return CentreCrop(spec.size, fit, tuple(round(255 * min(max(it, 0), 1)) for it in spec.mean))
 
 
 def readable_blocks(dataset: Dataset, size: int) -> list[range]:

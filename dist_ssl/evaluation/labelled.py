@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from dist_ssl.catalogue.dataset import Dataset
+from dist_ssl.catalogue.indexing import Search, open_dataset
 from dist_ssl.config.schema import Config
 from dist_ssl.console import say
-from dist_ssl.data.dataset import Dataset
-from dist_ssl.data.indexing import Search, open_dataset
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
 from dist_ssl.evaluation.features import Extractor, readable_blocks

@@ -12,8 +12,8 @@ from dist_ssl.distributed.collectives import groups
 from dist_ssl.distributed.world import World
 from dist_ssl.evaluation.knn import knn_accuracy
 from dist_ssl.evaluation.labelled import extract_labelled, open_labelled_sets
+from dist_ssl.evaluation.of_run import open_extractor
 from dist_ssl.evaluation.probe import Probe
-from dist_ssl.evaluation.trained import open_extractor
 
 
 def score(path: Path, overrides: Sequence[str], world: World) -> dict[str, Any]:

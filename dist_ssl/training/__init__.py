@@ -1,1 +1,1 @@
-"""The `train` command: `launch` sets a run up, `loop` drives it, `step` does the mathematics."""
+"""One update, and what it needs. Knows nothing of files, signals or a job's life."""

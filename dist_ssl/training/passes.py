@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from dist_ssl.data.loader import Batch
+from dist_ssl.distributed.hardware import Hardware
+from dist_ssl.loading.loader import Batch
 from dist_ssl.models.stochastic_depth import Pass
 from dist_ssl.randomness import Purpose, mix, uniforms
 from dist_ssl.training.chunks import Chunks
-from dist_ssl.training.hardware import Hardware
 from dist_ssl.training.state import State
 from dist_ssl.views.colour import PARAMETERS, Augment, Normalise, draw_parameters
 

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from dist_ssl.config.schema import Config
 from dist_ssl.console import say
 from dist_ssl.distributed.batch_norm import Turn, spread_batch_norm
+from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.errors import Failure, UserError
 from dist_ssl.methods import build_method
 from dist_ssl.models.backbones import BackboneSpec, build_backbone, feature_width
 from dist_ssl.models.stochastic_depth import Pass, draw_depth_per_sample
 from dist_ssl.models.weights import Weights, host_copy
 from dist_ssl.runs import checkpoints
-from dist_ssl.training.hardware import Hardware
 from dist_ssl.training.optimizers import build_optimizer
 
 

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from dist_ssl.data.loader import Batch
+from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import Failure
+from dist_ssl.loading.loader import Batch
 from dist_ssl.losses.tiles import compile_tiles
 from dist_ssl.methods.base import Output
 from dist_ssl.randomness import Purpose, mix
 from dist_ssl.training.chunks import Chunks
-from dist_ssl.training.hardware import Hardware
 from dist_ssl.training.passes import Encoder, Inputs, ViewInput
 from dist_ssl.training.schedule import Schedule
 from dist_ssl.training.state import State

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 
 from dist_ssl.config.loading import load_config
-from dist_ssl.data.loader import Batch, Plan
+from dist_ssl.distributed.hardware import Hardware
+from dist_ssl.loading.loader import Batch, Plan
 from dist_ssl.models.initial import initial_weights
-from dist_ssl.training.hardware import Hardware
 from dist_ssl.training.schedule import Schedule
 from dist_ssl.training.state import State
 from dist_ssl.training.step import Step

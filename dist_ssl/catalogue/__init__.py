@@ -1,0 +1,1 @@
+"""What a data set holds: sources, shards, indexes, manifests and packing."""

@@ -1,0 +1,207 @@
+"""Finds a data set's shards and counts the samples of those that come with no count."""
+
+import json
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Protocol, TypeVar
+
+from dist_ssl.catalogue.dataset import Dataset, is_named_by, name_shards
+from dist_ssl.catalogue.shard_store import ShardStore
+from dist_ssl.catalogue.shards import Shard, shard_error
+from dist_ssl.catalogue.sources import list_shards
+from dist_ssl.config.fields import is_url
+from dist_ssl.config.schema import Data
+from dist_ssl.console import progress
+from dist_ssl.errors import UserError
+from dist_ssl.processes.workers import Workers, usable_cores
+from dist_ssl.storage import user_cache
+from dist_ssl.storage.locations import ShardFault, beside
+
+T = TypeVar("T")
+# Less than this is read sooner than a process starts.
+_BYTES_WORTH_A_WORKER = 20 * 2**20
+
+
+class Ranks(Protocol):
+    rank: int
+    size: int
+    local_size: int
+
+    def on_first(self, work: Callable[[], T]) -> T: ...
+    def on_each(self, work: Callable[[], T]) -> T: ...
+    def gather(self, value: T) -> list[T]: ...
+
+
+class Alone:
+    """The ranks of a command that needs no torch."""
+
+    rank, size, local_size = 0, 1, 1
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        return work()
+
+    on_each = on_first
+
+    def gather(self, value: T) -> list[T]:
+        return [value]
+
+
+@dataclass
+class Search:
+    sources: Sequence[str]
+    settings: Data
+    # The shards that the work began with, if it goes on from before.
+    before: list[Shard] = field(default_factory=list)
+    # Name shards by their whole location, to keep them apart from those of `data.train`.
+    whole_names: bool = False
+    # Read every shard, whatever is known of it.
+    thorough: bool = False
+
+
+def open_dataset(search: Search, ranks: Ranks) -> Dataset:
+    """A collective. The first rank lists, and all ranks share the reading."""
+    dataset, unread = ranks.on_first(lambda: _list(search))
+    if unread:
+        own = {number: dataset.shards[number] for number in unread[ranks.rank :: ranks.size]}
+        cores = max(1, usable_cores() // ranks.local_size)
+        parts = ranks.gather(ranks.on_each(lambda: _read_all(own, search, cores)))
+        outcomes = sorted(item for part in parts for item in part.items())
+        ranks.on_each(lambda: _take_in(dataset, outcomes, search, remember=ranks.rank == 0))
+    return dataset
+
+
+def _take_in(
+    dataset: Dataset, outcomes: list[tuple[int, Shard | str]], search: Search, *, remember: bool
+) -> None:
+    faults = []
+    for number, outcome in outcomes:
+        if isinstance(outcome, str):
+            faults.append((dataset.shards[number], outcome))
+            continue
+        dataset.shards[number] = outcome
+        # Other nodes may not share this one's cache folder.
+        if remember and _recall(outcome) is None:
+            _remember(outcome)
+    _refuse_unless_skipped(faults, search)
+
+
+def _refuse_unless_skipped(faults: list[tuple[Shard, str]], search: Search) -> None:
+    if lasting := [(shard, fault) for shard, fault in faults if not shard.skipped]:
+        raise shard_error(lasting, search.settings.skip_shards)
+    for shard, _ in faults:
+        shard.count = 0
+
+
+def _list(search: Search) -> tuple[Dataset, list[int]]:
+    """The data set, and the numbers of the shards that must be read before it can be used."""
+    store = ShardStore(search.settings)
+    shards, folders = list_shards(search.sources, store.storage)
+    if not shards:
+        raise UserError(f"{', '.join(search.sources)} lists no shards.")
+    name_shards(shards)
+    shards = _restore_lost(shards, search.before)
+    skipped = set(search.settings.skip_shards)
+    before = dict(enumerate(search.before)) if len(search.before) == len(shards) else {}
+    tars = []
+    for number, shard in enumerate(shards):
+        shard.name = shard.location if search.whole_names else shard.name
+        shard.skipped = is_named_by(shard, skipped)
+        if shard.skipped and before:
+            # Its places in the order must stay, whatever has become of the file.
+            shard.count, shard.digest = before[number].count, before[number].digest
+        elif shard.url not in folders and not (shard.skipped and shard.count is not None):
+            tars.append((shard, before.get(number)))
+    look = partial(_look_at, store=store)
+    if any(is_url(shard.url) and shard.count is None for shard, _ in tars):
+        with ThreadPoolExecutor(32) as pool:
+            found = list(pool.map(look, tars))
+    else:
+        found = list(map(look, tars))
+    _refuse_unless_skipped(
+        [(it, fault) for (it, _), fault in zip(tars, found, strict=True) if fault], search
+    )
+    live = [n for n, it in enumerate(shards) if not it.skipped and it.url not in folders]
+    unread = {n for n, it in enumerate(shards) if it.count is None}
+    # One shard's content tells this data set from others with the same counts.
+    first = next((n for n in live if shards[n].count != 0), None)
+    if first is not None and not shards[first].digest:
+        unread.add(first)
+    return Dataset(shards, folders), sorted(unread.union(live) if search.thorough else unread)
+
+
+def _restore_lost(shards: list[Shard], before: list[Shard]) -> list[Shard]:
+    """Put back the recorded shards that a folder or glob no longer lists."""
+    if len(shards) >= len(before):
+        return shards
+    by_location = {shard.location: shard for shard in shards}
+    if by_location.keys() <= {shard.url for shard in before}:
+        return [replace(by_location.get(it.url, it), name=it.name) for it in before]
+    by_name = {shard.name: shard for shard in shards}
+    if by_name.keys() <= {shard.name for shard in before}:
+        return [
+            by_name.get(it.name) or replace(it, url=beside(shards[0].url, it.name)) for it in before
+        ]
+    return shards
+
+
+def _look_at(pair: tuple[Shard, Shard | None], store: ShardStore) -> str | None:
+    """Fill in what can be known without reading the shard. Return its fault, if one shows."""
+    shard, then = pair
+    same_place = then is not None and then.url == shard.location
+    if not is_url(shard.url) or (shard.count is None and not same_place):
+        try:
+            size, stamp = store.size_and_stamp(shard.url)
+        except ShardFault as fault:
+            return str(fault)
+        if shard.size not in (None, size) and not shard.is_compressed:
+            return f"has {size:,} bytes where {shard.size:,} were recorded"
+        shard.size, shard.stamp = size, stamp
+    if shard.digest is None and shard.stamp and (known := _recall(shard)):
+        if shard.count in (None, known[0]):
+            shard.count, shard.unpacked_size, shard.digest = known
+    elif shard.digest is None and then and same_place and shard.size in (None, then.size):
+        # A resume needs no second pass: the shard is held against the record when it is read.
+        shard.count, shard.size, shard.digest = then.count, then.size, then.digest
+        shard.unpacked_size, shard.stamp = then.unpacked_size, shard.stamp or then.stamp
+    return None
+
+
+def _recall(shard: Shard) -> list | None:
+    known = user_cache.recall("summary", shard.url, shard.stamp)
+    return json.loads(known) if known else None
+
+
+def _remember(shard: Shard) -> None:
+    summary = json.dumps([shard.count, shard.unpacked_size, shard.digest])
+    user_cache.remember(summary.encode(), "summary", shard.url, shard.stamp)
+
+
+def _read_all(shards: dict[int, Shard], search: Search, cores: int) -> dict[int, Shard | str]:
+    total_bytes = sum(shard.size or 0 for shard in shards.values())
+    count = min(cores, len(shards), total_bytes // _BYTES_WORTH_A_WORKER)
+    results = {}
+    with (
+        Workers(partial(_read, store=ShardStore(search.settings)), count * (count > 1)) as workers,
+        progress("Indexing shards", len(shards)) as advance,
+    ):
+        for number, result in zip(shards, workers.map(shards.values()), strict=True):
+            results[number] = result
+            advance()
+    return results
+
+
+def _read(shard: Shard, store: ShardStore) -> Shard | str:
+    try:
+        if shard.stamp is None:
+            size, stamp = store.size_and_stamp(shard.url)
+            shard = replace(shard, size=size, stamp=stamp)
+        with store.open(shard) as (_, table):
+            shard = replace(
+                shard, count=len(table), digest=table.digest, unpacked_size=table.tar_size
+            )
+    except ShardFault as fault:
+        return str(fault)
+    _remember(shard)
+    return shard

@@ -1,0 +1,127 @@
+"""Sample counts that come with a data set: our manifest, open_clip's and img2dataset's."""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote
+
+from pydantic import BaseModel, NonNegativeInt, TypeAdapter, ValidationError
+
+from dist_ssl.catalogue.shards import Shard, is_shard_name
+from dist_ssl.config.fields import is_url
+from dist_ssl.errors import UserError
+from dist_ssl.files import write_atomically
+from dist_ssl.storage.locations import beside, is_http, without_query
+from dist_ssl.storage.remote import Storage
+
+NAME = "manifest.json"
+FORMAT, VERSION = "dist-ssl-manifest", 1
+# `pack` works in this folder inside its output, and removes it last.
+UNFINISHED = ".packing"
+
+
+class _Entry(BaseModel):
+    path: str
+    samples: NonNegativeInt
+    bytes: NonNegativeInt | None = None
+    unpacked_bytes: NonNegativeInt | None = None
+    digest: str | None = None
+
+
+def to_json(shards: Sequence[Shard], folder: str, classes: Sequence[str] = ()) -> str:
+    """Local shards are listed relative to `folder`, so that the set can move as a whole."""
+    entries = [
+        _Entry(
+            path=shard.location if is_url(shard.url) else os.path.relpath(shard.url, folder),
+            samples=shard.count or 0,
+            bytes=shard.size,
+            unpacked_bytes=shard.unpacked_size if shard.is_compressed else None,
+            digest=shard.digest,
+        ).model_dump(exclude_none=True)
+        for shard in shards
+    ]
+    samples = sum(entry["samples"] for entry in entries)
+    head = {"format": FORMAT, "version": VERSION, "samples": samples, "classes": list(classes)}
+    return json.dumps({**head, "shards": entries}, indent=1) + "\n"
+
+
+def write_new(path: Path, shards: Sequence[Shard]) -> None:
+    if path.exists() or path.suffix != ".json":
+        raise UserError(f"--manifest takes the name of a new .json file, which {path} is not.")
+    if not all(is_shard_name(shard.url) for shard in shards):
+        raise UserError("A folder of images has no manifest. Use pack to make shards of it.")
+    write_atomically(path, to_json(shards, os.path.abspath(path.parent)))
+
+
+def read(url: str, storage: Storage) -> list[Shard] | None:
+    """None if the file is missing, or is some other program's."""
+    document = _read_json(url, storage)
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        return None
+    if document.get("version") != VERSION:
+        raise UserError(f"{url} was written by a newer dist-ssl. Upgrade to read it.")
+    try:
+        entries = TypeAdapter(list[_Entry]).validate_python(document.pop("shards", None))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise UserError(
+            f"{url} is damaged: shards{list(problem['loc'])}: {problem['msg']}."
+        ) from None
+    return [
+        Shard(_resolve(url, it.path), "", it.samples, it.bytes, it.unpacked_bytes, it.digest)
+        for it in entries
+    ]
+
+
+def _resolve(manifest_url: str, path: str) -> str:
+    if is_url(path):
+        return path
+    if is_url(manifest_url):
+        return beside(manifest_url, quote(path) if is_http(manifest_url) else path)
+    return os.path.normpath(os.path.join(os.path.dirname(manifest_url), path))
+
+
+def with_counts(urls: Sequence[str], storage: Storage) -> list[Shard]:
+    """Shards of one folder, with whatever the files beside them say."""
+    listed = {without_query(it.url): it for it in read(beside(urls[0], NAME), storage) or []}
+    shards = [replace(listed.get(without_query(url), Shard(url)), url=url) for url in urls]
+    if all(shard.count is not None for shard in shards):
+        return shards
+    sizes = _read_json(beside(urls[0], "sizes.json"), storage)
+    for shard in shards:
+        if shard.count is None and isinstance(sizes, dict):
+            shard.count = _as_count(sizes.get(unquote(_file_name(shard.url))))
+    uncounted = [shard for shard in shards if shard.count is None]
+    if uncounted and _successes(uncounted[0].url, storage) is not None:
+        with ThreadPoolExecutor(32) as pool:
+            counts = pool.map(lambda shard: _successes(shard.url, storage), uncounted)
+            for shard, count in zip(uncounted, counts, strict=True):
+                shard.count = count
+    return shards
+
+
+def _file_name(url: str) -> str:
+    return without_query(url).rpartition("/")[2]
+
+
+def _successes(url: str, storage: Storage) -> int | None:
+    stem = re.sub(r"\.(tar|tar\.gz|tgz)$", "", _file_name(url))
+    stats = _read_json(beside(url, f"{stem}_stats.json"), storage)
+    return _as_count(stats.get("successes")) if isinstance(stats, dict) else None
+
+
+def _as_count(value: Any) -> int | None:
+    return int(value) if re.fullmatch(r"[0-9]+", str(value)) else None
+
+
+def _read_json(url: str, storage: Storage) -> Any:
+    content = storage.read_if_there(url)
+    try:
+        return None if content is None else json.loads(content)
+    except ValueError as error:
+        raise UserError(f"{url} is not valid JSON ({error}). Restore it or remove it.") from None

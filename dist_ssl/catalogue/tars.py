@@ -1,0 +1,178 @@
+"""One pass over a tar file gives the table by which its samples are read, and checked, later.
+
+No member is decoded or written anywhere here.
+"""
+
+import hashlib
+import io
+import os
+import tarfile
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import BinaryIO, Self
+
+import numpy as np
+
+from dist_ssl.decoding.images import MOST_BYTES, BadImage, check_size, is_image_name
+from dist_ssl.storage.locations import ShardFault
+
+IMAGE, LABEL, JSON = range(3)
+_PARTS = {"cls": LABEL, "json": JSON}
+_ABSENT = (0, -1, 0)
+
+Span = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Names:
+    """Many strings in two flat arrays, which cost a fraction of a list's memory."""
+
+    text: np.ndarray
+    ends: np.ndarray
+
+    @classmethod
+    def of(cls, names: list[str]) -> Self:
+        encoded = [name.encode(errors="surrogateescape") for name in names]
+        ends = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
+        return cls(np.frombuffer(b"".join(encoded), np.uint8), ends)
+
+    def __getitem__(self, row: int) -> str:
+        encoded = self.text.data[self.ends[row] : self.ends[row + 1]]
+        return str(encoded, "utf-8", "surrogateescape")
+
+
+@dataclass(frozen=True)
+class Table:
+    """`spans` is `(samples, 3, 3)`: for image, label and JSON, the offset, size and CRC-32."""
+
+    keys: Names
+    spans: np.ndarray
+    digest: str
+    tar_size: int
+
+    def __len__(self) -> int:
+        return len(self.spans)
+
+    def read(self, descriptor: int, row: int, part: int) -> bytes | None:
+        offset, size, checksum = self.spans[row, part].tolist()
+        if size < 0:
+            return None
+        check_size(size)
+        content = os.pread(descriptor, size, offset)
+        if len(content) != size or zlib.crc32(content) != checksum:
+            raise ShardFault("has changed since it was indexed")
+        return content
+
+    def read_image(self, descriptor: int, row: int) -> bytes:
+        content = self.read(descriptor, row, IMAGE)
+        if content is None:
+            raise BadImage("it is a link or a sparse file, with no bytes of its own in the shard")
+        return content
+
+    def to_bytes(self) -> bytes:
+        buffer = io.BytesIO()
+        np.savez_compressed(
+            buffer,
+            text=self.keys.text,
+            ends=self.keys.ends,
+            spans=self.spans,
+            digest=self.digest,
+            tar_size=self.tar_size,
+        )
+        return buffer.getvalue()
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> Self:
+        arrays = np.load(io.BytesIO(content), allow_pickle=False)
+        keys = Names(arrays["text"], arrays["ends"])
+        return cls(keys, arrays["spans"], str(arrays["digest"]), int(arrays["tar_size"]))
+
+
+def scan(file: BinaryIO, beat: Callable[[], None] = lambda: None) -> Table:
+    """Index an uncompressed tar, calling `beat` as it goes. Raises ShardFault if it is damaged."""
+    images: list[tuple[str, Span]] = []
+    companions: dict[tuple[str, int], list[Span]] = defaultdict(list)
+    for name, span in _members(file, beat):
+        stem, _, extension = name.rpartition(".")
+        if extension.lower() in _PARTS:
+            companions[stem, _PARTS[extension.lower()]].append(span)
+        else:
+            images.append((stem, span))
+    keys, spans = _pair_up(images, companions)
+    names = Names.of(keys)
+    content = names.text.tobytes() + spans[:, :, 1:].astype("<i8").tobytes()
+    return Table(names, spans, hashlib.sha256(content).hexdigest()[:24], file.seek(0, os.SEEK_END))
+
+
+def _members(file: BinaryIO, beat: Callable[[], None]) -> list[tuple[str, Span]]:
+    members: list[tuple[str, Span]] = []
+    link_targets: dict[str, Span] = {}
+    file.seek(0)
+    try:
+        with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as archive:
+            while (member := archive.next()) is not None:
+                archive.members.clear()  # type: ignore[attr-defined]
+                beat()
+                if member.isdir() or not _is_wanted(member.name):
+                    continue
+                span = link_targets.get(member.linkname, _ABSENT) if member.islnk() else _ABSENT
+                if member.isreg() and not member.issparse():
+                    file.seek(member.offset_data)
+                    content = file.read(member.size) if member.size <= MOST_BYTES else b""
+                    span = (member.offset_data, member.size, zlib.crc32(content))
+                link_targets[member.name] = span
+                members.append((member.name, span))
+            end = archive.offset
+    except (tarfile.TarError, ValueError) as error:
+        raise ShardFault(f"is cut short, damaged or not a plain tar file ({error})") from None
+    _check_ending(file, end)
+    return members
+
+
+def _is_wanted(name: str) -> bool:
+    base = name.rpartition("/")[2]
+    if base.startswith("._") or "__MACOSX/" in name:
+        return False
+    return is_image_name(base) or base.rpartition(".")[2].lower() in _PARTS
+
+
+def _check_ending(file: BinaryIO, end: int) -> None:
+    # tarfile ends quietly at a cut between members, and at a header that it cannot read.
+    file.seek(end)
+    while block := file.read(2**20):
+        if block.strip(b"\0"):
+            raise ShardFault(f"is cut short or has a damaged header at byte {end:,}")
+    if file.tell() < end + tarfile.BLOCKSIZE:
+        raise ShardFault("is cut short: the end-of-archive marker is missing")
+
+
+def _first_dot_key(stem: str) -> str:
+    """WebDataset's key: the name up to the first dot of its last part."""
+    folder, slash, base = stem.rpartition("/")
+    return folder + slash + base.partition(".")[0]
+
+
+def _pair_up(
+    images: list[tuple[str, Span]], companions: dict[tuple[str, int], list[Span]]
+) -> tuple[list[str], np.ndarray]:
+    """Every image is a sample. It takes the label and JSON of its stem, else of its key."""
+    stems = Counter(stem for stem, _ in images)
+    short_keys = Counter(_first_dot_key(stem) for stem, _ in images)
+    seen: Counter[str] = Counter()
+    keys, spans = [], []
+    for stem, image in images:
+        key = _first_dot_key(stem)
+        keys.append(key if short_keys[key] == 1 else stem)
+        spans.append(image)
+        for part in (LABEL, JSON):
+            found = companions.get((stem, part)) or companions.get((key, part)) or [_ABSENT]
+            if len(found) not in (1, stems[stem]):
+                raise ShardFault(
+                    f"has {stems[stem]} images and {len(found)} label or JSON files under the "
+                    f"name {stem}, so it is unclear which belong together"
+                )
+            spans.append(found[seen[stem] % len(found)])
+        seen[stem] += 1
+    return keys, np.array(spans, np.int64).reshape(-1, 3, 3)

@@ -1,1 +1,0 @@
-"""Finding, indexing, ordering and decoding samples."""

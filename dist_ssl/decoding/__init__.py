@@ -1,0 +1,1 @@
+"""A sample's bytes to pixels."""

@@ -1,0 +1,1 @@
+"""A job's life: its launch, loop, saving and stopping."""

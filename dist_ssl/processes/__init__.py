@@ -1,0 +1,1 @@
+"""Worker processes and stop signals. Imports no torch."""

@@ -1,0 +1,1 @@
+"""Opening and exporting a trained backbone."""

@@ -1,0 +1,123 @@
+import io
+import struct
+import sys
+import zlib
+
+import numpy as np
+import pillow_heif
+import pytest
+from PIL import Image, ImageOps
+
+from dist_ssl.decoding import images
+from dist_ssl.decoding.images import BadImage, Photo
+from dist_ssl.errors import UserError
+from tests.rigs.files import encode, picture
+
+SCENE = picture(0, (48, 32))
+
+
+def decode(content):
+    return np.asarray(Photo(content).pixels()).astype(int)
+
+
+def png(width, height, depth, colour_type, row, transparent=b""):
+    """Pillow cannot write all of these."""
+
+    def chunk(kind, body):
+        return (
+            struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+        )
+
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, 0))
+    key = chunk(b"tRNS", transparent) if transparent else b""
+    return (
+        b"\x89PNG\r\n\x1a\n"
+        + header
+        + key
+        + chunk(b"IDAT", zlib.compress(b"\0" + row))
+        + chunk(b"IEND", b"")
+    )
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind", "options"),
+    [
+        ("L", "JPEG", {}),
+        ("CMYK", "JPEG", {"quality": 95}),
+        ("RGB", "JPEG", {"progressive": True, "quality": 95}),
+        ("RGB", "WEBP", {"lossless": True}),
+        ("RGB", "TIFF", {}),
+        ("RGB", "BMP", {}),
+        ("P", "GIF", {}),
+        ("P", "PNG", {}),
+        ("1", "PNG", {}),
+        ("RGBA", "PNG", {}),
+    ],
+)
+def test_kinds_of_file(mode, kind, options):
+    image = SCENE.convert(mode)
+    assert np.abs(decode(encode(image, kind, **options)) - image.convert("RGB")).mean() < 3
+
+
+def test_deep_images_are_rescaled():
+    ramp = np.array([[0, 257 * 100, 65535]], np.uint16)
+    for kind in ("PNG", "TIFF"):
+        assert decode(encode(Image.fromarray(ramp), kind))[0, :, 0].tolist() == [0, 100, 255]
+    floats = Image.fromarray(np.array([[0, 0.2, 1]], np.float32))
+    assert decode(encode(floats, "TIFF"))[0, :, 0].tolist() == [0, 51, 255]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        png(2, 1, 8, 6, bytes([9, 9, 9, 0, 17, 17, 17, 255])),
+        png(2, 1, 8, 4, bytes([9, 0, 17, 255])),
+        png(2, 1, 8, 2, bytes([9] * 3 + [17] * 3), struct.pack(">3H", 9, 9, 9)),
+        png(2, 1, 16, 2, bytes([9] * 6 + [17] * 6), bytes([9] * 6)),
+        png(2, 1, 16, 0, bytes([9, 9, 17, 17]), bytes([9, 9])),
+        png(2, 1, 4, 0, bytes([0x51]), bytes([0, 5])),
+        encode(Image.fromarray(np.array([[9, 17]], np.uint8)).convert("P"), "GIF", transparency=9),
+    ],
+    ids=["rgba", "grey-alpha", "key", "key-16", "grey-key-16", "grey-key-4", "palette"],
+)
+def test_transparency_goes_on_white(content):
+    assert decode(content).tolist() == [[[255] * 3, [17] * 3]]
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_orientation(kind, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    content = encode(SCENE, kind, exif=exif)
+    upright = ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
+    assert Photo(content).size == upright.size == ((32, 48) if orientation > 4 else (48, 32))
+    assert np.array_equal(decode(content), upright)
+
+
+def test_heic_with_and_without_the_extra(monkeypatch):
+    buffer = io.BytesIO()
+    pillow_heif.from_pillow(SCENE).save(buffer, quality=95)
+    assert np.abs(decode(buffer.getvalue()) - SCENE).mean() < 4
+    images._register_heic.cache_clear()
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(UserError, match="'heic' extra"):
+        decode(buffer.getvalue())
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"", "empty"),
+        (b"<html>", "not an image"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not an image"),
+        (encode(SCENE, "JPEG")[:-120], "truncated"),
+        (encode(SCENE)[:-300], "truncated"),
+        (png(15000, 15000, 8, 0, b""), "200 megapixels"),
+        (png(60000, 60000, 8, 0, b""), "200 megapixels"),
+    ],
+    ids=range(7),
+)
+def test_bad_images(content, words):
+    with pytest.raises(BadImage, match=words):
+        decode(content)

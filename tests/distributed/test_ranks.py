@@ -1,0 +1,137 @@
+"""The mathematics on several ranks, each with its own data, against one process."""
+
+import copy
+import math
+
+import pytest
+import torch
+from timm.layers import BatchNormAct2d
+from torch import nn
+from torch.testing import assert_close
+
+from dist_ssl import all_gather, losses
+from dist_ssl.catalogue.indexing import Search, open_dataset
+from dist_ssl.config.loading import load_config
+from dist_ssl.distributed.batch_norm import Turn, spread_batch_norm
+from dist_ssl.distributed.collectives import sum_over_ranks
+from dist_ssl.job.feed import Feed
+from dist_ssl.job.setup import build_step
+from dist_ssl.losses import tiles
+from tests import dense
+from tests.rigs.jobs import on_ranks
+from tests.rigs.runs import METHODS, TINY
+
+
+def check_losses(world, counts):
+    tiles.TILE_ROWS["cpu"] = 4
+    torch.manual_seed(0)
+    rows, keys, upstream = torch.randn(3, 2, sum(counts), 6, dtype=torch.float64)
+    own = slice(sum(counts[: world.rank]), sum(counts[: world.rank + 1]))
+    for ours, reference in (
+        (
+            lambda x, k, how: losses.contrastive_loss(x, 0.2, how, gather=True),
+            lambda x, k: dense.nt_xent(x, 0.2),
+        ),
+        (
+            lambda x, k, how: losses.contrastive_loss(x, 0.01, how, gather=True),
+            lambda x, k: dense.nt_xent(x, 0.01),
+        ),
+        (
+            lambda x, k, how: losses.decoupled_contrastive_loss(x, 0.2, how, gather=True),
+            lambda x, k: dense.decoupled(x, 0.2),
+        ),
+        (
+            lambda x, k, how: losses.query_key_loss(x, k, 0.2, how, gather=True),
+            lambda x, k: dense.query_key(x, k, 0.2),
+        ),
+        (
+            lambda x, k, how: losses.cosine_sim_loss(k, x, how, gather=True),
+            lambda x, k: dense.cosine(k, x),
+        ),
+    ):
+        whole, mine = rows.clone().requires_grad_(), rows[:, own].clone().requires_grad_()
+        expected = reference(whole.flatten(0, 1), keys.flatten(0, 1)).view(2, -1)
+        inputs = mine.flatten(0, 1), keys[:, own].flatten(0, 1)
+        each = ours(*inputs, "none").view(2, counts[world.rank])
+        assert_close(each, expected[:, own])
+        wanted = torch.autograd.grad(expected, whole, upstream[..., 0], retain_graph=True)[0]
+        assert_close(torch.autograd.grad(each, mine, upstream[:, own, 0])[0], wanted[:, own])
+        mean = ours(*inputs, "mean")
+        assert_close(sum_over_ranks(mean) / world.size, expected.mean())
+        wanted = torch.autograd.grad(expected.mean(), whole)[0]
+        assert_close(torch.autograd.grad(mean, mine)[0] / world.size, wanted[:, own])
+    mine = rows[0, own].clone().requires_grad_()
+    joined = all_gather(mine)
+    assert_close(joined, rows[0])
+    assert_close(torch.autograd.grad(joined, mine, upstream[0])[0] / world.size, upstream[0, own])
+
+
+@pytest.mark.parametrize("counts", [(5, 5), (4, 1, 6), (3, 0, 2)])
+def test_gathered_losses_and_raw_gradients(counts):
+    on_ranks(len(counts), check_losses, counts)
+
+
+def loss_of_identical_rows(world):
+    return losses.contrastive_loss(torch.ones(8, 3), 0.5, gather=True).item()
+
+
+def test_eight_identical_embeddings_a_view_on_two_ranks():
+    assert on_ranks(2, loss_of_identical_rows) == pytest.approx([math.log(15)] * 2)
+
+
+def check_batch_norm(world):
+    torch.manual_seed(0)
+    own = [slice(0, 3), slice(3, 8), slice(8, 8)][world.rank]
+    for dtype, tolerance in ((torch.float64, 1e-10), (torch.float32, 1e-4), (torch.bfloat16, 0.1)):
+        for layer in (nn.BatchNorm2d(4), nn.BatchNorm2d(4, momentum=None), BatchNormAct2d(4)):
+            nn.init.normal_(layer.weight)
+            stock = nn.Sequential(layer).to(torch.promote_types(dtype, torch.float32))
+            ours = copy.deepcopy(stock)
+            spread_batch_norm(ours, Turn())
+            images, upstream = torch.rand(2, 8, 4, 3, 3).to(dtype)
+            images[3:] += 5  # dark on the first rank, bright on the second
+            whole = images.contiguous(memory_format=torch.channels_last).requires_grad_()
+            mine = whole[own].detach().requires_grad_()
+            expected, output = stock(whole), ours(mine)
+            expected.backward(upstream)
+            output.backward(upstream[own])
+            assert_close(
+                (output, mine.grad, sum_over_ranks(ours[0].weight.grad), ours.state_dict()),
+                (expected[own], whole.grad[own], layer.weight.grad, stock.state_dict()),
+                atol=tolerance,
+                rtol=tolerance,
+            )
+            assert_close(ours.eval()(images), stock.eval()(images), atol=tolerance, rtol=tolerance)
+
+
+def test_batch_norm_is_that_of_one_process():
+    on_ranks(3, check_batch_norm)
+
+
+def two_steps(world, shards):
+    results = {}
+    for name, settings in METHODS.items():
+        for chunk in (14, 4):
+            plain = ["optim.name=sgd", "optim.lr=0.05", "optim.clip_grad_norm=null"]
+            common = [f"data.train={shards}", "train.precision=fp64", f"train.chunk_size={chunk}"]
+            config = load_config(str(TINY), [*settings, *plain, *common])
+            dataset = open_dataset(Search(config.data.train, config.data), world)
+            order, step = build_step(config, dataset, None, world)
+            with Feed(dataset, order, step) as feed:
+                loss = [step(feed.next()).loss for _ in range(2)][-1]
+            network = step.state.network
+            gradients = {key: it.grad for key, it in network.named_parameters() if it.requires_grad}
+            results[name, chunk] = (
+                sum_over_ranks(loss) / world.size,
+                gradients,
+                network.state_dict(),
+            )
+    return results
+
+
+def test_a_step_has_the_same_loss_and_raw_gradients_on_one_two_and_three_ranks(shards):
+    (alone,) = on_ranks(1, two_steps, shards)
+    for ranks in (2, 3):
+        first, *others = on_ranks(ranks, two_steps, shards)
+        assert_close(first, alone, rtol=0, atol=1e-9)
+        assert_close(others, [first] * len(others), rtol=0, atol=0)
