@@ -1,5 +1,7 @@
 """Weighted k-nearest-neighbour votes by cosine, in tiles. The bank stays split over the ranks."""
 
+import math
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -10,14 +12,23 @@ from dist_ssl.evaluation.labelled import Labelled
 from dist_ssl.losses.rows import unit_rows
 
 TEMPERATURE = 0.1
+_MOST_NEIGHBOURS = 200
 _QUERIES_AT_ONCE = {"cpu": 1024, "cuda": 8192}
 _BANK_ROWS_AT_ONCE = 8192
 _MOST_CANDIDATES = 2**23
 
 
-def knn_accuracy(bank: Labelled, test: Labelled, classes: int, k: int, world: World) -> float:
+def neighbour_count(wanted: int | None, images: int, classes: int) -> int:
+    """`eval.k` for a bank of this size. Far more voters than a class has images would drown it."""
+    suited = min(_MOST_NEIGHBOURS, math.isqrt(images), images // classes)
+    return max(1, min(wanted or suited, images))
+
+
+def knn_accuracy(
+    bank: Labelled, test: Labelled, classes: int, k: int | None, world: World
+) -> float:
     """Top-1, in percent. A collective."""
-    k = min(k, bank.total)
+    k = neighbour_count(k, bank.total, classes)
     at_once = min(_QUERIES_AT_ONCE[world.device.type], _MOST_CANDIDATES // max(k, classes))
     longest = max(world.gather(len(test.features)))
     size = max(1, min(longest, at_once // world.size))
