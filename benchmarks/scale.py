@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from dist_ssl.monitoring.monitor import Monitor
 
 from benchmarks import loss
 from benchmarks.inputs import Inputs
@@ -17,7 +18,6 @@ from dist_ssl.distributed.world import World
 from dist_ssl.evaluation.knn import knn_accuracy
 from dist_ssl.evaluation.labelled import Labelled
 from dist_ssl.monitoring.evaluator import Evaluator
-from dist_ssl.monitoring.monitor import Monitor
 from tests.rigs.jobs import Job, column, on_ranks, run_cli
 
 _QUIET = ["wandb.mode=disabled", "eval.every_epochs=0", "optim.warmup_epochs=0", "data.workers=0"]

@@ -27,7 +27,7 @@ def _section(prefix, model, names):
 
 
 def _methods():
-    kinds = {**methods.BUILT_IN, "module:Class": methods.OwnMethodSettings}
+    kinds = {name: methods.settings_class(name) for name in (*methods.BUILT_IN, "module:Class")}
     fields = [it for kind in kinds.values() for it in kind.model_fields.items()]
     meanings = {}
     for name, field in fields:

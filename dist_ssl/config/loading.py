@@ -89,9 +89,9 @@ def _method_settings(tree: dict[str, Any]) -> methods.MethodSettings:
         raise UserError(
             f"method.name: {name} is not one of {', '.join(methods.BUILT_IN)} or module:Class."
         )
-    settings = methods.BUILT_IN.get(name, methods.OwnMethodSettings)
+    settings = methods.settings_class(name)
     for key in sorted(given.keys() - settings.model_fields.keys()):
-        if any(key in other.model_fields for other in methods.BUILT_IN.values()):
+        if any(key in methods.settings_class(other).model_fields for other in methods.BUILT_IN):
             raise UserError(
                 f"{name} does not use method.{key}. Remove it, or pass method.{key}=null."
             )

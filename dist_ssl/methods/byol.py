@@ -1,17 +1,32 @@
 """BYOL (Grill et al., 2020)."""
 
+from typing import ClassVar
+
 from torch import Tensor
 
+from dist_ssl.config.fields import Count, Share
+from dist_ssl.config.methods import MethodSettings
 from dist_ssl.losses import cosine_sim_loss
 from dist_ssl.methods.base import Clock, Method, Output
 from dist_ssl.models.heads import mlp, per_view
 
 
 class BYOL(Method):
-    def __init__(
-        self, feature_dim: int, hidden_dim: int, out_dim: int, teacher_momentum: float
-    ) -> None:
-        super().__init__(teacher_momentum=teacher_momentum)
+    class Settings(MethodSettings):
+        views: ClassVar = {
+            "jitter": (0.4, 0.4, 0.2, 0.1),
+            "blur": (1.0, 0.1),
+            "solarize": (0.0, 0.2),
+        }
+
+        hidden_dim: Count = 4096
+        out_dim: Count = 256
+        teacher_momentum: Share = 0.99
+        """At the start; it rises to 1 along a cosine."""
+
+    def __init__(self, feature_dim: int, settings: Settings) -> None:
+        super().__init__(teacher_momentum=settings.teacher_momentum)
+        hidden_dim, out_dim = settings.hidden_dim, settings.out_dim
         self.projector = mlp(feature_dim, hidden_dim, out_dim, output="bias")
         self.predictor = mlp(out_dim, hidden_dim, out_dim, output="bias")
         self.teacher_projector = self.follower_of(self.projector)

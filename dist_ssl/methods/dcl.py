@@ -4,6 +4,8 @@ import math
 
 from torch import Tensor
 
+from dist_ssl.config.fields import Positive
+from dist_ssl.config.methods import MethodSettings
 from dist_ssl.losses import decoupled_contrastive_loss
 from dist_ssl.methods.base import Clock, Method, Output
 from dist_ssl.models.heads import mlp, per_view
@@ -12,10 +14,14 @@ from dist_ssl.models.heads import mlp, per_view
 class DCL(Method):
     contrastive = True
 
-    def __init__(self, feature_dim: int, hidden_dim: int, out_dim: int, temperature: float) -> None:
+    class Settings(MethodSettings):
+        temperature: Positive = 0.1
+        """Cosine similarities are divided by this."""
+
+    def __init__(self, feature_dim: int, settings: Settings) -> None:
         super().__init__()
-        self.projector = mlp(feature_dim, hidden_dim, out_dim, output="norm")
-        self.temperature = temperature
+        self.projector = mlp(feature_dim, settings.hidden_dim, settings.out_dim, output="norm")
+        self.temperature = settings.temperature
 
     def forward(self, views: list[Tensor], teacher_views: list[Tensor], clock: Clock) -> Output:
         projections = per_view(self.projector, views)

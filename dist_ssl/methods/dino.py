@@ -1,17 +1,22 @@
 """DINO (Caron et al., 2021)."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dist_ssl.config.fields import Count, NotNegative, Positive, Share
+from dist_ssl.config.methods import MethodSettings
 from dist_ssl.distributed.collectives import Shares, sum_over_ranks
 from dist_ssl.losses.rows import unit_rows, widen
 from dist_ssl.methods.base import Clock, Method, Output
+from dist_ssl.methods.byol import BYOL
 from dist_ssl.models.heads import per_view
 
 _FIRST_TEACHER_TEMPERATURE = 0.04
+_LARGEST_SIZE_WITHOUT_SMALL_CROPS = 64
 
 
 def distillation_losses(student: Tensor, teacher: Tensor) -> Tensor:
@@ -33,61 +38,68 @@ class DINO(Method):
     evaluates_teacher = True
     centre: Tensor
 
-    def __init__(
-        self,
-        feature_dim: int,
-        hidden_dim: int,
-        out_dim: int,
-        bottleneck_dim: int,
-        head_batch_norm: bool,
-        temperature: float,
-        teacher_temperature: float,
-        teacher_warmup_epochs: float,
-        teacher_momentum: float,
-        centre_momentum: float,
-        freeze_prototypes_epochs: float,
-    ) -> None:
-        super().__init__(teacher_momentum=teacher_momentum)
+    class Settings(MethodSettings):
+        out_dim: Count = 65536
+        bottleneck_dim: Count = 256
+        """Width of the normalised layer before the prototypes."""
+        head_batch_norm: bool = False
+        """Batch norm in the head's hidden layers."""
+        temperature: Positive = 0.1
+        teacher_temperature: Positive = 0.04
+        """After its warm-up, which starts from 0.04."""
+        teacher_warmup_epochs: NotNegative = 0.0
+        """Length of the teacher temperature's linear warm-up."""
+        teacher_momentum: Share = 0.996
+        centre_momentum: Share = 0.9
+        """Of the running mean that is taken from the teacher's logits."""
+        freeze_prototypes_epochs: NotNegative = 1.0
+        """The last layer gets no update for this long."""
+
+        @classmethod
+        def view_defaults(cls, size: int) -> dict[str, Any]:
+            small_crops = 8 if size > _LARGEST_SIZE_WITHOUT_SMALL_CROPS else 0
+            return {**BYOL.Settings.views, "min_scale": 0.4, "small_crops": small_crops}
+
+    def __init__(self, feature_dim: int, settings: Settings) -> None:
+        super().__init__(teacher_momentum=settings.teacher_momentum)
+        hidden_dim, out_dim = settings.hidden_dim, settings.out_dim
         self.projector = nn.Sequential()
         for width in (feature_dim, hidden_dim):
-            self.projector.append(_linear(width, hidden_dim, bias=not head_batch_norm))
-            if head_batch_norm:
+            self.projector.append(_linear(width, hidden_dim, bias=not settings.head_batch_norm))
+            if settings.head_batch_norm:
                 self.projector.append(nn.BatchNorm1d(hidden_dim))
             self.projector.append(nn.GELU())
-        self.projector.append(_linear(hidden_dim, bottleneck_dim, bias=True))
-        self.prototypes = Prototypes(bottleneck_dim, out_dim, bias=False)
+        self.projector.append(_linear(hidden_dim, settings.bottleneck_dim, bias=True))
+        self.prototypes = Prototypes(settings.bottleneck_dim, out_dim, bias=False)
         self.teacher_projector = self.follower_of(self.projector)
         self.teacher_prototypes = self.follower_of(self.prototypes)
         self.register_buffer("centre", torch.zeros(out_dim))
-        self.temperature, self.teacher_temperature = temperature, teacher_temperature
-        self.teacher_warmup_epochs = teacher_warmup_epochs
-        self.centre_momentum = centre_momentum
-        self.freeze_prototypes_epochs = freeze_prototypes_epochs
+        self.settings = settings
 
     def forward(self, views: list[Tensor], teacher_views: list[Tensor], clock: Clock) -> Output:
         shares, count = Shares.of(views[0]), len(views[0])
         projections = per_view(self.projector, views)
-        student = self.prototypes(projections) / self.temperature
+        student = self.prototypes(projections) / self.settings.temperature
         teacher = self.teacher_prototypes(per_view(self.teacher_projector, teacher_views))
         sharpened = (teacher - self.centre) / self.teacher_temperature_at(clock)
         losses = distillation_losses(
             student.unflatten(0, (-1, count)), sharpened.unflatten(0, (2, count))
         )
         batch_mean = sum_over_ranks(teacher.sum(0)) / (2 * shares.total)
-        self.centre.lerp_(batch_mean, 1 - self.centre_momentum)
+        self.centre.lerp_(batch_mean, 1 - self.settings.centre_momentum)
         return Output(shares.mean(losses), projections[: 2 * count])
 
     def teacher_temperature_at(self, clock: Clock) -> float:
-        if clock.epoch >= self.teacher_warmup_epochs:
-            return self.teacher_temperature
-        rise = self.teacher_temperature - _FIRST_TEACHER_TEMPERATURE
-        return _FIRST_TEACHER_TEMPERATURE + rise * clock.epoch / self.teacher_warmup_epochs
+        if clock.epoch >= self.settings.teacher_warmup_epochs:
+            return self.settings.teacher_temperature
+        rise = self.settings.teacher_temperature - _FIRST_TEACHER_TEMPERATURE
+        return _FIRST_TEACHER_TEMPERATURE + rise * clock.epoch / self.settings.teacher_warmup_epochs
 
     def levels(self, batch_size: int) -> tuple[float, float]:
         return 0.0, math.log(len(self.centre))
 
     def learning_rate(self, head: str, clock: Clock, scheduled: float, peak: float) -> float:
-        frozen = head == "prototypes" and clock.epoch < self.freeze_prototypes_epochs
+        frozen = head == "prototypes" and clock.epoch < self.settings.freeze_prototypes_epochs
         return 0.0 if frozen else scheduled
 
 

@@ -4,6 +4,8 @@ import math
 
 from torch import Tensor
 
+from dist_ssl.config.fields import NotNegative, Positive
+from dist_ssl.config.methods import MethodSettings
 from dist_ssl.losses import contrastive_loss, contrastive_loss_best_worst
 from dist_ssl.methods.base import Clock, Method, Output
 from dist_ssl.models.heads import mlp, per_view
@@ -12,17 +14,16 @@ from dist_ssl.models.heads import mlp, per_view
 class SimCLR(Method):
     contrastive = True
 
-    def __init__(
-        self,
-        feature_dim: int,
-        hidden_dim: int,
-        out_dim: int,
-        temperature: float,
-        focal_gamma: float,
-    ) -> None:
+    class Settings(MethodSettings):
+        temperature: Positive = 0.1
+        """Cosine similarities are divided by this."""
+        focal_gamma: NotNegative = 0.0
+        """Weighs each row's loss by (1 - p)^gamma, p being the probability of its partner."""
+
+    def __init__(self, feature_dim: int, settings: Settings) -> None:
         super().__init__()
-        self.projector = mlp(feature_dim, hidden_dim, out_dim, output="norm")
-        self.temperature, self.focal_gamma = temperature, focal_gamma
+        self.projector = mlp(feature_dim, settings.hidden_dim, settings.out_dim, output="norm")
+        self.temperature, self.focal_gamma = settings.temperature, settings.focal_gamma
 
     def forward(self, views: list[Tensor], teacher_views: list[Tensor], clock: Clock) -> Output:
         projections = per_view(self.projector, views)

@@ -1,15 +1,25 @@
 """SimSiam (Chen and He, 2021)."""
 
+from typing import ClassVar
+
 from torch import Tensor
 
+from dist_ssl.config.fields import Count
+from dist_ssl.config.methods import MethodSettings
 from dist_ssl.losses import cosine_sim_loss
 from dist_ssl.methods.base import Clock, Method, Output
 from dist_ssl.models.heads import mlp, per_view
 
 
 class SimSiam(Method):
-    def __init__(self, feature_dim: int, hidden_dim: int, out_dim: int) -> None:
+    class Settings(MethodSettings):
+        views: ClassVar = {"min_scale": 0.2, "jitter": (0.4, 0.4, 0.4, 0.1)}
+
+        out_dim: Count = 2048
+
+    def __init__(self, feature_dim: int, settings: Settings) -> None:
         super().__init__()
+        hidden_dim, out_dim = settings.hidden_dim, settings.out_dim
         self.projector = mlp(feature_dim, hidden_dim, hidden_dim, out_dim, output="fixed_norm")
         self.predictor = mlp(out_dim, max(1, out_dim // 4), out_dim, output="bias")
 

@@ -1,7 +1,6 @@
-"""Backbones, starting weights, optimizers and the methods' own schedules."""
+"""Backbones and their starting weights."""
 
 import argparse
-import json
 import os
 
 import pytest
@@ -9,18 +8,13 @@ import timm
 import torch
 import torchvision
 from huggingface_hub import constants
-from torch import nn
 from torch.testing import assert_close
 
-from dist_ssl import Clock, load_backbone
-from dist_ssl.config.loading import build_config
-from dist_ssl.config.schema import Optim
+from dist_ssl import load_backbone
 from dist_ssl.errors import UserError
-from dist_ssl.methods import build_method
 from dist_ssl.models.backbones import BackboneSpec, ConvNet, build_backbone, feature_width
-from dist_ssl.models.stochastic_depth import Pass, draw_depth_per_sample
 from dist_ssl.models.weights import Weights
-from dist_ssl.training.optimizers import block_depths, build_optimizer
+from dist_ssl.training.optimizers import block_depths
 from tests.rigs.jobs import Job, run_cli
 from tests.rigs.runs import final_state, train
 
@@ -55,11 +49,6 @@ def test_backbones(name, width):
 def test_wrong_backbones(name, words):
     with pytest.raises(UserError, match=words):
         feature_width(build_backbone(BackboneSpec(name, 32)), name, [32])
-
-
-def test_a_method_must_be_a_method():
-    with pytest.raises(UserError, match="subclass of Method"):
-        build_method(build_config({}, ["method.name=torch.nn:Linear"]).method, 8)
 
 
 @pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod.module.encoder_q."])
@@ -163,25 +152,6 @@ def with_offline_hub(*args):
     run_cli(*args)
 
 
-def test_lars_neither_decays_nor_scales_one_dimensional_parameters():
-    torch.manual_seed(0)
-    model = nn.Sequential(
-        nn.Sequential(nn.Linear(3, 4), nn.Sequential(nn.BatchNorm1d(4), nn.LayerNorm(4)))
-    )
-    optimizer = build_optimizer(model, nn.Identity(), Optim(name="lars", lr=0.5, decay_1d=True))
-    for group in optimizer.param_groups:
-        group["weight_decay"] = 0.1
-    expected = []
-    for parameter in model.parameters():
-        update = parameter.grad = torch.randn_like(parameter)
-        if parameter.dim() > 1:
-            update = update + 0.1 * parameter
-            update = update * 0.001 * parameter.norm() / update.norm()
-        expected.append(parameter - 0.5 * update)
-    optimizer.step()
-    assert_close(list(model.parameters()), expected)
-
-
 def test_layer_wise_rates():
     vit = block_depths(timm.create_model("test_vit", num_classes=0))
     names = (
@@ -202,54 +172,3 @@ def test_layer_wise_rates():
         "layer4.1.bn2.bias",
     )
     assert [resnet[name] for name in names] == [8, 8, 7, 1, 0]
-
-
-def test_stochastic_depth_follows_each_samples_draws():
-    model, current = (
-        timm.create_model("test_vit", img_size=32, num_classes=0, drop_path_rate=0.5),
-        Pass(),
-    )
-    assert draw_depth_per_sample(model, current) == 10
-    current.depth_draws = torch.tensor([[0.0], [0.9], [0.0]]).expand(3, 10)
-    dropped, kept, dropped_too = model(torch.ones(3, 3, 32, 32))
-    assert torch.allclose(dropped, dropped_too, atol=1e-6) and not torch.allclose(
-        dropped, kept, atol=1e-3
-    )
-
-
-def test_the_teacher_is_a_moving_average(tmp_path, shards):
-    settings, states = (
-        ["method.name=byol", "method.teacher_momentum=0.6", "train.precision=fp64"],
-        [],
-    )
-    for step in (5, 6):
-        train(tmp_path, shards, *settings, f"train.stop_at_step={step}").succeeds()
-        states.append(final_state(tmp_path))
-    for teacher, student in (
-        ("teacher.0", "backbone.0"),
-        ("method.teacher_projector.0", "method.projector.0"),
-    ):
-        halfway = 0.8 * states[0][f"{teacher}.weight"] + 0.2 * states[1][f"{student}.weight"]
-        assert_close(states[1][f"{teacher}.weight"], halfway, rtol=0, atol=1e-14)
-    assert (
-        json.loads((tmp_path / "checkpoints/step-00000006/state.json").read_text())["evaluated"]
-        == "backbone"
-    )
-
-
-def test_dinos_centre_and_schedules():
-    settings = [
-        "method.teacher_temperature=0.08",
-        "method.teacher_warmup_epochs=2",
-        "method.out_dim=6",
-    ]
-    dino = build_method(
-        build_config({}, ["method.name=dino", "method.hidden_dim=8", *settings]).method, 4
-    )
-    clocks = [Clock(step, 100, 10) for step in (0, 10, 50)]
-    assert list(map(dino.teacher_temperature_at, clocks)) == pytest.approx([0.04, 0.06, 0.08])
-    assert [dino.learning_rate("prototypes", clock, 1, 2) for clock in clocks] == [0, 1, 1]
-    views = list(torch.randn(2, 5, 4))
-    dino(views, views, clocks[0])
-    logits = dino.teacher_prototypes(dino.teacher_projector(torch.cat(views)))
-    assert_close(dino.centre, 0.1 * logits.mean(0))

@@ -35,7 +35,8 @@ class Small(nn.Sequential):
 
 class Troubled(SimCLR):
     def __init__(self, feature_dim, hidden_dim, out_dim):
-        super().__init__(feature_dim, hidden_dim, out_dim, temperature=0.2, focal_gamma=0)
+        sizes = {"hidden_dim": hidden_dim, "out_dim": out_dim}
+        super().__init__(feature_dim, SimCLR.Settings(name="simclr", temperature=0.2, **sizes))
 
     def forward(self, views, teacher_views, clock):
         if os.environ.get("COLLAPSE"):

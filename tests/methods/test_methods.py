@@ -1,0 +1,54 @@
+import json
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from dist_ssl import Clock
+from dist_ssl.config.loading import build_config
+from dist_ssl.errors import UserError
+from dist_ssl.methods import build_method
+from tests.rigs.runs import final_state, train
+
+
+def test_a_method_must_be_a_method():
+    with pytest.raises(UserError, match="subclass of Method"):
+        build_method(build_config({}, ["method.name=torch.nn:Linear"]).method, 8)
+
+
+def test_the_teacher_is_a_moving_average(tmp_path, shards):
+    settings, states = (
+        ["method.name=byol", "method.teacher_momentum=0.6", "train.precision=fp64"],
+        [],
+    )
+    for step in (5, 6):
+        train(tmp_path, shards, *settings, f"train.stop_at_step={step}").succeeds()
+        states.append(final_state(tmp_path))
+    for teacher, student in (
+        ("teacher.0", "backbone.0"),
+        ("method.teacher_projector.0", "method.projector.0"),
+    ):
+        halfway = 0.8 * states[0][f"{teacher}.weight"] + 0.2 * states[1][f"{student}.weight"]
+        assert_close(states[1][f"{teacher}.weight"], halfway, rtol=0, atol=1e-14)
+    assert (
+        json.loads((tmp_path / "checkpoints/step-00000006/state.json").read_text())["evaluated"]
+        == "backbone"
+    )
+
+
+def test_dinos_centre_and_schedules():
+    settings = [
+        "method.teacher_temperature=0.08",
+        "method.teacher_warmup_epochs=2",
+        "method.out_dim=6",
+    ]
+    dino = build_method(
+        build_config({}, ["method.name=dino", "method.hidden_dim=8", *settings]).method, 4
+    )
+    clocks = [Clock(step, 100, 10) for step in (0, 10, 50)]
+    assert list(map(dino.teacher_temperature_at, clocks)) == pytest.approx([0.04, 0.06, 0.08])
+    assert [dino.learning_rate("prototypes", clock, 1, 2) for clock in clocks] == [0, 1, 1]
+    views = list(torch.randn(2, 5, 4))
+    dino(views, views, clocks[0])
+    logits = dino.teacher_prototypes(dino.teacher_projector(torch.cat(views)))
+    assert_close(dino.centre, 0.1 * logits.mean(0))
