@@ -1,0 +1,35 @@
+"""A backbone's blocks in order, for layer decay."""
+
+import re
+
+from torch import nn
+
+
+def block_depths(backbone: nn.Module) -> dict[str, int]:
+    """For each parameter, how many blocks come after its own.
+
+    Norms and loose parameters, which form no block, go with the block before them.
+    """
+    parameters = dict(backbone.named_parameters())
+    blocks = _timm_blocks(backbone) if hasattr(backbone, "group_matcher") else _blocks(backbone)
+    with_weights = sorted(
+        {it for name, it in blocks.items() if it >= 0 and parameters[name].dim() > 1}
+    )
+    return {name: sum(it > blocks[name] for it in with_weights[1:]) for name in parameters}
+
+
+def _timm_blocks(backbone: nn.Module) -> dict[str, int]:
+    from timm.models import group_parameters
+
+    matcher = backbone.group_matcher(coarse=False)  # type: ignore[operator]
+    return group_parameters(backbone, matcher, reverse=True)
+
+
+def _blocks(backbone: nn.Module) -> dict[str, int]:
+    """A block is a numbered child such as `layer2.1` or `blocks.7`, or else a top-level one."""
+    numbers = {"": -1}
+    blocks = {}
+    for name, _ in backbone.named_parameters():
+        block = re.match(r"(.*?\b\d+|[^.]+)\.", name)
+        blocks[name] = numbers.setdefault(block[1] if block else "", len(numbers))
+    return blocks
