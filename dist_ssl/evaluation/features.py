@@ -1,9 +1,11 @@
 """Runs a backbone over a data set, shared among the ranks."""
 
-from collections.abc import Iterator, Sequence
+import hashlib
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,9 +13,11 @@ from torch import Tensor, nn
 
 from dist_ssl.catalogue.dataset import Dataset
 from dist_ssl.catalogue.shard_store import ShardStore
-from dist_ssl.config.schema import Config, Data
+from dist_ssl.config.schema import Config, Data, Train
 from dist_ssl.console import progress, say
+from dist_ssl.distributed.hardware import Hardware, is_out_of_memory
 from dist_ssl.distributed.world import World, finished
+from dist_ssl.errors import UserError
 from dist_ssl.loading.fetch_ahead import FetchAhead
 from dist_ssl.loading.loader import Batch, Loader, Plan, check_shared_memory, ring_bytes
 from dist_ssl.loading.reading import About, Reader
@@ -24,6 +28,8 @@ from dist_ssl.views.colour import Normalise
 
 _MOST_WORKERS = 16
 _IMAGES_WORTH_A_WORKER = 2048
+# Reading features back makes the host wait for a GPU, so it is done for many batches together.
+_BATCHES_TO_A_READ = {"cpu": 1, "cuda": 16}
 
 
 def worker_count(settings: Data, world: World) -> int:
@@ -52,30 +58,41 @@ class Block(NamedTuple):
     indices: np.ndarray
     abouts: list[About]
     features: Tensor  # (n, D) on the host
+    fingerprints: np.ndarray  # (n,) int64, of the pixels; zeros unless they were asked for
 
 
 @dataclass
 class Extractor:
+    """The backbone must be in eval mode. It runs at the precision of `hardware`."""
+
     backbone: nn.Module
     spec: BackboneSpec
     config: Config
     world: World
-    dtype: torch.dtype
+    hardware: Hardware
 
     def __post_init__(self) -> None:
+        if isinstance(self.hardware, torch.dtype):
+            precision: Any = "fp64" if self.hardware == torch.float64 else "fp32"
+            self.hardware = Hardware(Train(precision=precision), self.world.device)
+        self.dtype = self.hardware.dtype
         self.cutter = centre_crop(self.spec, self.config.eval.fit)
         self._normalise = Normalise(self.spec.mean, self.spec.std, self.world.device, self.dtype)
-        self._named: set[str] = set()
+        self._said: set[str] = set()
 
     @cached_property
     def width(self) -> int:
         return self.encode(np.zeros((1, self.spec.size, self.spec.size, 3), np.uint8)).shape[1]
 
-    @torch.no_grad()
+    def say_once(self, text: str, *, any_rank: bool = False) -> None:
+        """A run evaluates many times, and what is said of its data stays true."""
+        if text not in self._said:
+            self._said.add(text)
+            say(text, any_rank=any_rank)
+
     def encode(self, pixels: np.ndarray) -> Tensor:
-        """`(N, S, S, 3)` uint8 to `(N, D)` on the host. The backbone must be in eval mode."""
-        images = self._normalise(torch.from_numpy(pixels).to(self.world.device))
-        return self.backbone(images).cpu()
+        """`(N, S, S, 3)` uint8 to `(N, D)` on the host."""
+        return self._on_device(torch.from_numpy(pixels)).cpu()
 
     def batches(
         self,
@@ -84,7 +101,8 @@ class Extractor:
         label: str,
         *,
         describe: bool = True,
-    ) -> Iterator[Batch]:
+        allocate: Callable[[tuple[int, ...]], Any] = lambda shape: np.empty(shape, np.uint8),
+    ) -> Generator[Batch, None, None]:
         """Load this rank's runs of indices. A collective: all ranks must run it to its end."""
         world, settings = self.world, self.config.data
         store = ShardStore(settings)
@@ -103,7 +121,7 @@ class Extractor:
             return [*now, now[-1] + 1] if goes_on else now
 
         with (
-            Loader(dataset, plans, reader, share, workers) as loader,
+            Loader(dataset, plans, reader, share, workers, allocate) as loader,
             FetchAhead(dataset, store, wanted, workers) as ahead,
             progress(label, len(own)) as advance,
         ):
@@ -115,15 +133,64 @@ class Extractor:
                 check = partial(loader.check_alive, self.config.train.timeout)
                 yield world.wait_for(loader.next(), check=check)
                 advance()
+        world.vote()  # For a fault in the work on the last batch.
 
-    def blocks(self, dataset: Dataset, own: list[range], label: str) -> Iterator[Block]:
+    def blocks(
+        self, dataset: Dataset, own: list[range], label: str, *, fingerprints: bool = False
+    ) -> Generator[Block, None, None]:
         """As `batches`, but with features. Bad images are named and left out."""
-        for batch in self.batches(dataset, own, label):
-            for fault in batch.faults.values():
-                if fault not in self._named:
-                    self._named.add(fault)
-                    say(f"Left out {fault}.", any_rank=True)
-            good = np.array([about.fault is None for about in batch.abouts])
-            batch.pixels[0][~good] = 0
-            abouts = [about for about in batch.abouts if about.fault is None]
-            yield Block(batch.plan.indices[good], abouts, self.encode(batch.pixels[0])[good])
+        waiting: list[Block] = []
+        together = _BATCHES_TO_A_READ[self.world.device.type]
+        batches = self.batches(dataset, own, label, allocate=self.hardware.host_pixels)
+        with closing(batches):
+            for number, batch in enumerate(batches, 1):
+                try:
+                    waiting.append(self._launch(batch, fingerprints))
+                except UserError as error:
+                    self.world.faults.append(error)
+                    continue
+                if number % together == 0 or number == len(own):
+                    yield from _read_back(waiting)
+                    waiting = []
+
+    def _launch(self, batch: Batch, fingerprints: bool) -> Block:
+        """All of the batch's rows, with features that the device may still be working on."""
+        pixels = batch.pixels[0].numpy()
+        for row, about in enumerate(batch.abouts):
+            if about.fault is not None:
+                self.say_once(f"Left out {about.fault}.", any_rank=True)
+                pixels[row] = 0
+        features = self._on_device(batch.pixels[0])
+        digests = _fingerprints(pixels) if fingerprints else np.zeros(len(pixels), np.int64)
+        return Block(batch.plan.indices, batch.abouts, features, digests)
+
+    @torch.no_grad()
+    def _on_device(self, pixels: Tensor) -> Tensor:
+        try:
+            images = self._normalise(self.hardware.upload(pixels))
+            with self.hardware.autocast():
+                # A copy, since a ViT's output can be a view that holds on to all its tokens.
+                return self.backbone(images).to(self.dtype, copy=True)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            way_out = f"Run the same command with eval.batch_size={len(pixels) // 2}."
+            if len(pixels) == 1:
+                way_out = "Even one image at a time (eval.batch_size) is too much: free the device."
+            raise UserError(f"The device is out of memory in evaluation. {way_out}") from None
+
+
+def _fingerprints(pixels: np.ndarray) -> np.ndarray:
+    """`(N, S, S, 3)` to `(N,)` int64. An image has the same one in any folder, shard or format."""
+    return np.frombuffer(b"".join(hashlib.sha256(image).digest()[:8] for image in pixels), np.int64)
+
+
+def _read_back(blocks: list[Block]) -> Generator[Block, None, None]:
+    """With one copy from the device, and without the rows of bad images."""
+    joined = torch.cat([block.features for block in blocks]).cpu()
+    for block, features in zip(
+        blocks, joined.split([len(it.abouts) for it in blocks]), strict=True
+    ):
+        good = np.array([about.fault is None for about in block.abouts])
+        abouts = [about for about in block.abouts if about.fault is None]
+        yield Block(block.indices[good], abouts, features[good], block.fingerprints[good])

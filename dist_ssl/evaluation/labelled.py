@@ -1,19 +1,21 @@
 """Features of `eval.train` and `eval.test`, with classes numbered alike in both."""
 
+from contextlib import closing
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dist_ssl.catalogue.dataset import Dataset
 from dist_ssl.catalogue.indexing import Search, open_dataset
 from dist_ssl.config.schema import Config
-from dist_ssl.console import say
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
+from dist_ssl.evaluation.classes import Label, Labels, check_bank, match_classes
 from dist_ssl.evaluation.features import Extractor, readable_blocks
 
-Tag = tuple[int | None, str | None]
+_SETS = ("train", "test")
 
 
 @dataclass
@@ -23,10 +25,14 @@ class Labelled:
     features: Tensor  # (n, D) on the host
     labels: Tensor  # (n,) int64
     total: int
+    # (n,) int64, equal for images with equal pixels.
+    fingerprints: Tensor | None = None
+    # How many of the set's images, on all ranks, are in the other set too.
+    overlap: int = 0
 
 
 def open_labelled_sets(config: Config, world: World) -> tuple[Dataset, Dataset]:
-    """A collective."""
+    """Needs no model, so it can come before the slow work. May raise Unscorable. A collective."""
     if not (config.eval.train and config.eval.test):
         raise UserError(
             "Scoring needs labelled data in both eval.train and eval.test."
@@ -35,56 +41,83 @@ def open_labelled_sets(config: Config, world: World) -> tuple[Dataset, Dataset]:
         open_dataset(Search(sources, config.data, whole_names=True), world)
         for sources in (config.eval.train, config.eval.test)
     )
+    listed_bank, listed_test = _listed(config, "train", bank), _listed(config, "test", test)
+    if listed_bank and listed_test:
+        match_classes(listed_bank, listed_test)
+    elif listed_bank:
+        check_bank(listed_bank)
     return bank, test
 
 
 def extract_labelled(
     extractor: Extractor, sets: tuple[Dataset, Dataset]
 ) -> tuple[Labelled, Labelled, list[str]]:
-    """Return the bank, the test set and the class names. A collective."""
+    """Return the bank, the test set and the class names. May raise Unscorable. A collective."""
     world = extractor.world
-    names = ("eval.train", "eval.test")
-    parts = [_extract(extractor, dataset, name) for dataset, name in zip(sets, names, strict=True)]
-    seen = [set().union(*world.gather(set(tags))) for _, tags in parts]
-    # A folder that lacks a class numbers the others differently, so names go first.
-    by_name = all(name is not None for tags in seen for _, name in tags)
-    keys = [{tag[by_name] for tag in tags} for tags in seen]
-    for name, own in zip(names, keys, strict=True):
-        if not own:
-            raise UserError(
-                f"{name} has no labels. They come from class sub-folders, from .cls members, or "
-                "from the JSON field that eval.label_field names."
-            ).on_all_ranks()
-    if None in keys[0] | keys[1] or not keys[0] & keys[1]:
-        raise UserError(
-            "eval.train and eval.test have no class in common. Label them alike."
-        ).on_all_ranks()
-    classes = sorted(keys[0] | keys[1])  # type: ignore[type-var]
-    numbers = {key: number for number, key in enumerate(classes)}
+    parts = [_extract(extractor, dataset, name) for dataset, name in zip(sets, _SETS, strict=True)]
+    seen = (
+        Labels(_origin(extractor.config, name), set().union(*world.gather(set(labels))))
+        for name, (_, labels, _) in zip(_SETS, parts, strict=True)
+    )
+    classes, places = match_classes(*seen)
     bank, test = (
         Labelled(
             features,
-            torch.tensor([numbers[tag[by_name]] for tag in tags], dtype=torch.int64),
-            sum(world.gather(len(tags))),
+            torch.tensor([places[label] for label in labels], dtype=torch.int64),
+            sum(world.gather(len(labels))),
+            torch.from_numpy(fingerprints),
         )
-        for features, tags in parts
+        for features, labels, fingerprints in parts
     )
-    return bank, test, list(map(str, classes))
+    bank.overlap, test.overlap = _count_overlap(parts[0][2], parts[1][2], world)
+    if test.overlap:
+        extractor.say_once(
+            f"{test.overlap:,} of the {test.total:,} images of eval.test are in eval.train too. "
+            "No image takes part in its own score."
+        )
+    return bank, test, classes
 
 
-def _extract(extractor: Extractor, dataset: Dataset, name: str) -> tuple[Tensor, list[Tag]]:
+def _origin(config: Config, name: str) -> str:
+    first, *others = getattr(config.eval, name)
+    return f"eval.{name} ({first}{', ...' * bool(others)})"
+
+
+def _listed(config: Config, name: str, dataset: Dataset) -> Labels | None:
+    """None for a set with tar files, whose labels lie inside them."""
+    folders = [dataset.folders.get(shard.url) for shard in dataset.shards if not shard.skipped]
+    if any(folder is None for folder in folders):
+        return None
+    return Labels(_origin(config, name), {it for each in folders if each for it in each.classes})
+
+
+def _extract(
+    extractor: Extractor, dataset: Dataset, name: str
+) -> tuple[Tensor, list[Label], np.ndarray]:
+    """Features, labels and fingerprints of this rank's labelled images."""
     world = extractor.world
-    blocks = readable_blocks(dataset, extractor.config.eval.batch_size)
-    own = [blocks[number] for number in world.share(len(blocks))]
+    runs = readable_blocks(dataset, extractor.config.eval.batch_size)
+    own = [runs[number] for number in world.share(len(runs))]
     features = torch.empty(sum(map(len, own)), extractor.width, dtype=extractor.dtype)
-    tags: list[Tag] = []
+    fingerprints = np.empty(len(features), np.int64)
+    labels: list[Label] = []
     unlabelled = 0
-    for block in extractor.blocks(dataset, own, f"Features of {name}"):
-        found = [(about.label, about.class_name) for about in block.abouts]
-        keep = [row for row, tag in enumerate(found) if tag != (None, None)]
-        features[len(tags) : len(tags) + len(keep)] = block.features[keep]
-        tags += [found[row] for row in keep]
-        unlabelled += len(found) - len(keep)
+    title = f"Features of eval.{name}"
+    with closing(extractor.blocks(dataset, own, title, fingerprints=True)) as blocks:
+        for block in blocks:
+            found = [it.label if it.class_name is None else it.class_name for it in block.abouts]
+            keep = [row for row, label in enumerate(found) if label is not None]
+            rows = slice(len(labels), len(labels) + len(keep))
+            features[rows], fingerprints[rows] = block.features[keep], block.fingerprints[keep]
+            labels += [label for label in found if label is not None]
+            unlabelled += len(found) - len(keep)
     if unlabelled := sum(world.gather(unlabelled)):
-        say(f"Left out {unlabelled:,} images of {name} that have no label.")
-    return features[: len(tags)], tags
+        extractor.say_once(f"Left out {unlabelled:,} images of eval.{name} that have no label.")
+    return features[: len(labels)], labels, fingerprints[: len(labels)]
+
+
+def _count_overlap(bank: np.ndarray, test: np.ndarray, world: World) -> tuple[int, int]:
+    """From this rank's fingerprints. Of the bank, only those that both sets have are sent."""
+    whole_test = np.concatenate(world.gather(test))
+    in_both = np.concatenate(world.gather(bank[np.isin(bank, whole_test)]))
+    return len(in_both), int(np.isin(whole_test, in_both).sum())

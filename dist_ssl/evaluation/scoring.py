@@ -1,57 +1,98 @@
-"""The `eval` command."""
+"""`eval`: a run's scores by kNN and by a linear probe."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
+from dist_ssl.config.schema import Eval
 from dist_ssl.distributed.collectives import groups
 from dist_ssl.distributed.world import World
-from dist_ssl.evaluation.knn import knn_accuracy
-from dist_ssl.evaluation.labelled import extract_labelled, open_labelled_sets
-from dist_ssl.evaluation.of_run import open_extractor
+from dist_ssl.evaluation.classes import Unscorable
+from dist_ssl.evaluation.knn import knn_score
+from dist_ssl.evaluation.labelled import Labelled, open_labelled_sets
+from dist_ssl.evaluation.of_run import Overrides, open_extractor
 from dist_ssl.evaluation.probe import Probe
 
+_WITHHELD = 5  # at most one image in this many, of each class
 
-def score(path: Path, overrides: Sequence[str], world: World) -> dict[str, Any]:
+
+def score(
+    path: Path, overrides: Overrides, world: World, backbone: nn.Module | None = None
+) -> dict[str, Any]:
     """Accuracies are in percent. A collective."""
-    extractor, checkpoint = open_extractor(path, overrides, world)
-    settings = extractor.config.eval
-    bank, test, classes = extract_labelled(extractor, open_labelled_sets(extractor.config, world))
-    knn = knn_accuracy(bank, test, len(classes), settings.k, world)
-    # One rank fits the probe on rows in the data's own order, so the rank count plays no part.
-    features, labels, test_features, test_labels = (
-        _join_on_first(rows, world)
-        for rows in (bank.features, bank.labels, test.features, test.labels)
-    )
-
-    def run_probe() -> dict[str, Any]:
-        probe = Probe(
-            features,
-            labels,
-            len(classes),
-            settings.probe_epochs,
-            settings.focal_gamma,
-            world.device,
+    with open_extractor(path, overrides, world, backbone) as (extractor, checkpoint):
+        config = extractor.config
+        knn = knn_score(extractor, open_labelled_sets(config, world))
+        # One rank fits the probe on rows in the data's own order, so the rank count plays no part.
+        bank, test = (_whole_on_first(it, world) for it in (knn.bank, knn.test))
+        linear = world.on_first(
+            lambda: _linear_scores(bank, test, knn.classes, config.eval, world.device)
         )
-        right = (probe.predict(test_features) == test_labels).double()
-        counts = test_labels.bincount(minlength=len(classes)).tolist()
-        hits = test_labels.bincount(right, minlength=len(classes)).tolist()
-        per_class = {
-            name: 100 * hit / n for name, hit, n in zip(classes, hits, counts, strict=True) if n
-        }
-        return {
-            "linear_top1": 100 * sum(hits) / sum(counts),
-            "linear_balanced": sum(per_class.values()) / len(per_class),
-            "linear_lr": probe.learning_rate,
-            "linear_per_class": per_class,
-        }
+    return {
+        "step": checkpoint.step,
+        "knn_top1": knn.top1,
+        "knn_k": knn.k,
+        **linear,
+        "train_samples": bank.total,
+        "test_samples": test.total,
+        "overlap": test.overlap,
+    }
 
-    sizes = {"train_samples": bank.total, "test_samples": test.total}
-    return {"step": checkpoint.step, "knn_top1": knn, **world.on_first(run_probe), **sizes}
+
+def rows_apart(bank: Labelled, test: Labelled) -> tuple[Tensor, Tensor]:
+    """Masks of the rows to train on and the rows to score, with no image in both.
+
+    An image that both sets hold is withheld from training, until a fifth of its class is. Past
+    that, it is trained on and not scored. Fingerprints give the order, which is as good as random.
+    """
+    assert bank.fingerprints is not None and test.fingerprints is not None
+    in_both = torch.isin(bank.fingerprints, test.fingerprints)
+    labels, fingerprints = bank.labels[in_both], bank.fingerprints[in_both]
+    withheld = [
+        fingerprints[labels == label].unique()[: -(-count // _WITHHELD)]
+        for label, count in enumerate(bank.labels.bincount().tolist())
+    ]
+    trained = ~torch.isin(bank.fingerprints, torch.cat(withheld))
+    return trained, ~torch.isin(test.fingerprints, bank.fingerprints[trained])
+
+
+def _linear_scores(
+    bank: Labelled, test: Labelled, classes: list[str], settings: Eval, device: torch.device
+) -> dict[str, Any]:
+    # A slice copies nothing, and the bank can be most of the host's memory.
+    trained, scored = rows_apart(bank, test) if test.overlap else (slice(None), slice(None))
+    labels, test_labels = bank.labels[trained], test.labels[scored]
+    if not len(labels):
+        raise Unscorable(
+            "eval.train has too few images that are not in eval.test to train a probe. Give it "
+            "at least two different images of each class."
+        )
+    epochs, gamma = settings.probe_epochs, settings.focal_gamma
+    probe = Probe(bank.features[trained], labels, len(classes), epochs, gamma, device)
+    right = (probe.predict(test.features[scored]) == test_labels).double()
+    counts = test_labels.bincount(minlength=len(classes)).tolist()
+    hits = test_labels.bincount(right, minlength=len(classes)).tolist()
+    per_class = {
+        name: 100 * hit / n for name, hit, n in zip(classes, hits, counts, strict=True) if n
+    }
+    return {
+        "linear_top1": 100 * sum(hits) / sum(counts),
+        "linear_balanced": sum(per_class.values()) / len(per_class),
+        "linear_lr": probe.learning_rate,
+        "linear_per_class": per_class,
+        "linear_test_samples": len(test_labels),
+    }
+
+
+def _whole_on_first(part: Labelled, world: World) -> Labelled:
+    assert part.fingerprints is not None
+    features, labels, fingerprints = (
+        _join_on_first(rows, world) for rows in (part.features, part.labels, part.fingerprints)
+    )
+    return Labelled(features, labels, part.total, fingerprints, part.overlap)
 
 
 def _join_on_first(rows: Tensor, world: World) -> Tensor:

@@ -114,11 +114,13 @@ def test_eleven_bank_images_and_seven_queries_on_three_ranks(tmp_path, unbroken)
     assert alone == spread and (alone["train_samples"], alone["test_samples"]) == (11, 7)
 
 
-def test_labels_are_matched_by_class_name(tmp_path, unbroken, photos):
-    shutil.copytree(photos, tmp_path / "lacking", ignore=shutil.ignore_patterns("ant"))
+def test_labels_are_matched_by_class_name(tmp_path, unbroken, photos, test_photos):
+    shutil.copytree(test_photos, tmp_path / "lacking", ignore=shutil.ignore_patterns("ant"))
     pack(tmp_path / "lacking", tmp_path / "packed", 25, None)
+    whole = scores(unbroken, photos, test_photos)["linear_per_class"]
+    del whole["ant"]
     for test in ("lacking", "packed"):
-        assert scores(unbroken, photos, tmp_path / test, "eval.k=1")["knn_top1"] == 100
+        assert scores(unbroken, photos, tmp_path / test)["linear_per_class"] == whole
 
 
 def test_labels_from_a_json_field(tmp_path, unbroken):
@@ -126,7 +128,7 @@ def test_labels_from_a_json_field(tmp_path, unbroken):
     for key in range(12):
         fields = {"meta": {"kind": f"<b>{key % 2}"}, "path": "/elsewhere"}
         members += [
-            (f"{key}.png", files.encode(files.picture(key))),
+            (f"{key}.png", files.encode(Image.new("L", (16, 16), 200 * (key % 2) + key))),
             (f"{key}.json", json.dumps(fields).encode()),
         ]
     (shard := tmp_path / "a.tar").write_bytes(files.tar_bytes(members))
@@ -164,9 +166,9 @@ def test_embed_writes_each_image_once_with_the_models_features(tmp_path, unbroke
 def test_embed_goes_on_after_a_kill_but_only_as_it_began(tmp_path, unbroken, shards, photos):
     out, small = tmp_path / "out", ["eval.part_size=1"]
     with Job("embed", unbroken, photos, out, *small):
-        wait_until(lambda: len(list(out.glob("*.parquet"))) > 1)
+        wait_until(lambda: len(list(out.glob("part-*"))) > 1)
     (out / "_SUCCESS").unlink(missing_ok=True)
-    kept, *_, last = sorted(out.glob("*.parquet"))
+    kept, *_, last = sorted(out.glob("part-*"))
     last.unlink()
     written_at = kept.stat().st_mtime_ns
     train(tmp_path / "other", shards, "seed=1").succeeds()

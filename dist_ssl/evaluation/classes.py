@@ -1,0 +1,86 @@
+"""Decides which labels of `eval.train` and `eval.test` mean the same, or refuses to guess."""
+
+import difflib
+from collections.abc import Collection
+from typing import NamedTuple
+
+from dist_ssl.errors import UserError
+
+# A class's name, or its number where the data gives no name. A folder's place among its siblings
+# is no label: it changes when a class is absent, and `10` sorts before `2`.
+Label = str | int
+
+_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+_TOO_HIGH = "If the class folders lie one level further down, give the folder that holds them."
+
+
+class Unscorable(UserError):
+    """These sets cannot be scored. All ranks raise it together, and training could go on."""
+
+    shared = True
+
+
+class Labels(NamedTuple):
+    """The labels that occur in a set, and how a message calls that set."""
+
+    origin: str
+    found: Collection[Label]
+
+
+def match_classes(bank: Labels, test: Labels) -> tuple[list[str], dict[Label, int]]:
+    """Return the classes' names, and each label's place among them."""
+    for it in (bank, test):
+        if not it.found:
+            raise Unscorable(
+                f"{it.origin} has no labels. They come from class sub-folders, from .cls members, "
+                "or from the JSON field that eval.label_field names."
+            )
+    meanings = _meanings(bank, test)
+    classes = sorted({meanings[label] for label in bank.found})
+    names = list(map(str, classes))
+    check_bank(Labels(bank.origin, names))
+    places = {meaning: place for place, meaning in enumerate(classes)}
+    if unknown := {str(label) for label in test.found if meanings[label] not in places}:
+        nearest = difflib.get_close_matches(min(unknown), names, n=1)
+        hint = f" Is {min(unknown)} meant to be {nearest[0]}?" if nearest else ""
+        raise Unscorable(
+            f"{test.origin} has classes that {bank.origin} lacks: {_some(unknown)}.{hint} Name "
+            "them alike in both, or take them out of eval.test."
+            + f" {_TOO_HIGH}"
+            * (len(unknown) == len(test.found))
+        )
+    return names, {label: places[meaning] for label, meaning in meanings.items()}
+
+
+def check_bank(bank: Labels) -> None:
+    """Refuse classes on which any features would score well."""
+    if len(bank.found) == 1:
+        raise Unscorable(
+            f"{bank.origin} has the one class {_some(bank.found)}, and a score needs two. "
+            + _TOO_HIGH
+        )
+    if bank.found and {str(label).lower() for label in bank.found} <= _SPLITS:
+        raise Unscorable(
+            f"{bank.origin} holds the splits {_some(bank.found)}, not classes. {_TOO_HIGH}"
+        )
+
+
+def _meanings(bank: Labels, test: Labels) -> dict[Label, Label]:
+    """Names mean themselves. Beside bare numbers, every name must spell a number."""
+    labels = {*bank.found, *test.found}
+    numbered = [it for it in (bank, test) if any(isinstance(label, int) for label in it.found)]
+    if not numbered:
+        return {label: label for label in labels}
+    for it in (bank, test):
+        if words := [label for label in it.found if not str(label).isdecimal()]:
+            raise Unscorable(
+                f"{numbered[0].origin} has class numbers with no names, and {it.origin} has names "
+                f"({_some(words)}), so they cannot be matched. Name the class folders by their "
+                "numbers, or take names from the samples' JSON with eval.label_field."
+            )
+    return {label: int(label) for label in labels}
+
+
+def _some(labels: Collection[Label]) -> str:
+    more = f" and {len(labels) - 5:,} more" if len(labels) > 5 else ""
+    return ", ".join(sorted(map(str, labels))[:5]) + more
