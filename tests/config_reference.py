@@ -3,8 +3,8 @@
 import json
 
 from dist_ssl.config import methods
-from dist_ssl.config.loading import SECTIONS, build_config
-from dist_ssl.config.schema import Config
+from dist_ssl.config.loading import build_config
+from dist_ssl.config.schema import SECTIONS, Config
 from tests.rigs.jobs import ROOT
 
 PAGE = ROOT / "docs/config.md"

@@ -5,6 +5,7 @@
 # Expect: as solo-learn at batch 2,048, linear 68.4 (published; not run by us).
 model:
   backbone: resnet50
+  zero_init_residual: true
 method:
   name: byol
 optim:

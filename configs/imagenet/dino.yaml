@@ -23,3 +23,4 @@ train:
   epochs: 100
 eval:
   every_epochs: 10
+  k: 20

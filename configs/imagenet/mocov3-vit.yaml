@@ -10,6 +10,7 @@ model:
   backbone: timm/vit_small_patch16_224
   args:
     num_heads: 12
+    weight_init: moco
   freeze_patch_embedding: true
 method:
   name: mocov3

@@ -5,6 +5,7 @@
 # Expect: linear about 64.5 (published; not run by us).
 model:
   backbone: resnet50
+  zero_init_residual: true
 method:
   name: simclr
 optim:

@@ -2,13 +2,29 @@
 
 import os
 import re
+from collections.abc import Callable
 from decimal import Decimal
+from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+)
+
+from dist_ssl.errors import UserError
 
 NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
 _CLASS_NAME = re.compile(r"[^\W\d]\w*(\.\w+)*:\w+")
+# Past this, a number overflows float32 or a count of steps.
+_LARGEST = 1e30
+_NO_URLS = "must be on a disk, not at a URL. Use a local or mounted folder"
 
 
 class Section(BaseModel):
@@ -29,20 +45,42 @@ def is_url(location: str) -> bool:
     return re.match(r"[a-zA-Z][\w+.-]*://", location) is not None
 
 
+def local_path(text: str | os.PathLike[str], what: str) -> Path:
+    """Refuses a URL, also one whose `//` a Path has folded. `what` names the argument."""
+    location = os.fspath(text).removeprefix("file://")
+    if _names_a_url(location):
+        url = re.sub(":/+", "://", location, count=1)
+        raise UserError(f"{what} {_NO_URLS} (got {url}).")
+    if not location.strip():
+        raise UserError(f"{what} is empty.")
+    return Path(os.path.expanduser(location))
+
+
+def _names_a_url(location: str) -> bool:
+    return re.match(r"[a-zA-Z][\w+.:-]+:/", location) is not None
+
+
 def _whole_number(value: Any) -> Any:
     if not (isinstance(value, str) and NUMBER.fullmatch(value)):
         return value
     if re.fullmatch(r"\d{1,3}\.\d{3}", value):
         raise ValueError("write a whole number with no point or separator")
     number = Decimal(value)
+    if abs(number) >= 2**63:
+        raise ValueError("it is too large")
     return int(number) if number == int(number) else value
 
 
 def _guess_types(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _guess_types(item) for key, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [_guess_types(item) for item in value]
+    if not isinstance(value, str | int | float | None):
+        raise ValueError(
+            "it takes only what can be saved: numbers, text, lists and dicts. For more, write a "
+            "class and name it as module:Class"
+        )
     if not isinstance(value, Unquoted):
         return value
     if NUMBER.fullmatch(value):
@@ -60,7 +98,43 @@ def absolute(location: str) -> str:
             "Give the URL itself, such as s3://bucket/shard-{000..099}.tar"
         )
     location = location.removeprefix("file://")
-    return location if is_url(location) else os.path.abspath(os.path.expanduser(location))
+    if "\0" in location:
+        raise ValueError("it holds a null character")
+    if is_url(location):
+        return location
+    if _names_a_url(location):
+        raise ValueError("write a URL as text, in the form s3://bucket/name")
+    return os.path.abspath(os.path.expanduser(location))
+
+
+def on_a_disk(location: str) -> str:
+    if _names_a_url(location.removeprefix("file://")):
+        raise ValueError(f"it {_NO_URLS}")
+    return absolute(location)
+
+
+def _not_huge(value: float) -> float:
+    if abs(value) > _LARGEST:
+        raise ValueError(f"it must be at most {_LARGEST:g} in size")
+    return value
+
+
+def _function(value: Any) -> Any:
+    named = isinstance(value, str) and re.fullmatch(r"[\w.]+:[\w.<> ]+", value)
+    if not (named or callable(value)):
+        raise ValueError("name a function as module:function")
+    return value
+
+
+def qualified_name(function: str | Callable[..., Any]) -> str:
+    """`module:name`. The name of what cannot be imported, such as a lambda, holds a `<`."""
+    if isinstance(function, str):
+        return function
+    if isinstance(function, partial):
+        module, _, name = qualified_name(function.func).partition(":")
+        return f"{module}:<partial {name}>"
+    name = getattr(function, "__qualname__", f"<{type(function).__qualname__} object>")
+    return f"{getattr(function, '__module__', None) or type(function).__module__}:{name}"
 
 
 def _as_list(value: Any) -> Any:
@@ -69,10 +143,20 @@ def _as_list(value: Any) -> Any:
 
 Whole = Annotated[int, BeforeValidator(_whole_number), Field(ge=0, lt=2**63)]
 Count = Annotated[Whole, Field(ge=1)]
-Positive = Annotated[float, Field(gt=0)]
-NotNegative = Annotated[float, Field(ge=0)]
+Width = Annotated[Count, Field(le=2**24)]
+Number = Annotated[float, AfterValidator(_not_huge)]
+Positive = Annotated[float, Field(gt=0), AfterValidator(_not_huge)]
+NotNegative = Annotated[float, Field(ge=0), AfterValidator(_not_huge)]
+# Only compared with, so that any size can stand for "never".
+Threshold = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Location = Annotated[str, AfterValidator(absolute)]
+LocalPath = Annotated[str, AfterValidator(on_a_disk)]
+Function = Annotated[
+    str | Callable[..., Any],
+    PlainValidator(_function),
+    PlainSerializer(qualified_name, when_used="json"),
+]
 Sources = Annotated[list[Location], BeforeValidator(_as_list), Field(min_length=1)]
 Names = Annotated[list[str], BeforeValidator(_as_list)]
 Arguments = Annotated[dict[str, Any], BeforeValidator(_guess_types)]

@@ -1,24 +1,48 @@
 """Defaults, then the file and its bases, then the overrides, validated once."""
 
-import difflib
-from collections.abc import Sequence
+import copy
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from pydantic import ValidationError
-
-from dist_ssl.config import methods, text
-from dist_ssl.config.fields import Section, names_a_class
-from dist_ssl.config.schema import Config, Views
+from dist_ssl.config import text, trees, validation
+from dist_ssl.config.changes import is_fixed
+from dist_ssl.config.fields import is_url
+from dist_ssl.config.schema import SECTIONS as SECTIONS
+from dist_ssl.config.schema import Config, Data
+from dist_ssl.config.trees import Overrides, Tree
 from dist_ssl.errors import UserError
 
 PRESETS = Path(__file__).parents[1] / "presets"
-SECTIONS: dict[str, type[Section]] = {
-    name: field.annotation
-    for name, field in Config.model_fields.items()
-    if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
-}
-S = TypeVar("S", bound=Section)
+FORMER = Path(__file__).with_name("former.yaml")
+# A preset's name, a YAML file, or what such a file would hold.
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class _Release:
+    """The defaults, by method, and the presets in which a release differs from today."""
+
+    defaults: Tree
+    presets: Tree
+
+    def fill(self, tree: Tree) -> Tree:
+        own = self.defaults.get(validation.method_name(tree), {})
+        return trees.merge(self.defaults.get("all", {}), own, tree)
+
+
+@cache
+def _releases() -> list[_Release]:
+    """Today's, then each earlier one."""
+    releases = [_Release({}, {})]
+    for had in text.read_file(FORMER).values():
+        defaults = trees.merge(releases[-1].defaults, had.get("defaults", {}))
+        releases.append(_Release(defaults, releases[-1].presets | had.get("presets", {})))
+    return releases
 
 
 def preset_names() -> list[str]:
@@ -27,102 +51,95 @@ def preset_names() -> list[str]:
     )
 
 
-def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
-    """`name` is a YAML file or a preset."""
-    return build_config(_read_with_bases(name, Path(), ()), overrides)
-
-
-def config_name(name: str) -> str:
+def config_name(config: ConfigSource) -> str:
+    if isinstance(config, Mapping):
+        return config_name(str(config.get("base") or "config"))
+    name = os.fspath(config)
     return name.replace("/", "-") if name in preset_names() else Path(name).stem
 
 
-def build_config(tree: dict[str, Any], overrides: Sequence[str] = ()) -> Config:
-    for override in overrides:
-        tree = _merge(tree, _without_empty_sections(text.read_override(override)))
-    for name in SECTIONS:
-        if not isinstance(tree.get(name, {}), dict):
-            raise UserError(f"{name} is a section: give its keys, as in {name}.KEY=VALUE.")
-    method = _method_settings(tree.get("method", {}))
-    views = tree.get("views", {})
-    size = _validate(Views, views, "views").size
-    return _validate(
-        Config, {**tree, "method": method, "views": method.view_defaults(size) | views}
-    )
+def load_config(config: ConfigSource, overrides: Overrides = ()) -> Config:
+    """The result also knows what the same arguments meant in earlier releases."""
+    chain, last = _read_with_bases(config, Path(), ()), trees.of_overrides(overrides)
+    files = [tree for _, tree in chain]
+    loaded = validation.validate(trees.merge({}, *files, *last))
+    former = []
+    for release in _releases()[1:]:
+        then = [release.presets.get(preset, tree) for preset, tree in chain]
+        with suppress(UserError):  # No run was begun with a command that the release refused.
+            former.append(validation.validate(release.fill(trees.merge({}, *then, *last))))
+    return loaded.noting(former, _inherited(loaded, [*files, trees.merge({}, *last)]))
 
 
-def _read_with_bases(name: str, folder: Path, readers: tuple[Path, ...]) -> dict[str, Any]:
-    path = folder / Path(name).expanduser()
-    if not path.exists() or path.is_dir():
-        if name not in preset_names():
-            raise UserError(
-                f"{name} is neither a config file nor a preset. "
-                f"The presets are: {', '.join(preset_names())}."
-            )
-        path = PRESETS / f"{name}.yaml"
-    if path.resolve() in readers:
-        raise UserError(f"base: {name} leads back to itself.")
-    tree = _without_empty_sections(text.read_file(path))
+def build_config(tree: Tree, overrides: Overrides = ()) -> Config:
+    return validation.validate(trees.merge({}, tree, *trees.of_overrides(overrides)))
+
+
+def build_data(source: Any, overrides: Overrides = ()) -> Data:
+    """The `data` section for one source. Does not import torch."""
+    layers = trees.of_overrides({"data.train": source}) + trees.of_overrides(overrides)
+    return validation.check_all_but_the_method(trees.merge({}, *layers)).data
+
+
+def stored_config(saved: Tree, overrides: Overrides = ()) -> Config:
+    """From `Config.saved()` of this or an earlier release.
+
+    Settings added since then take the value that does what that release did. Those that a resume
+    may change anyway, and that are refused today, take their default.
+    """
+    tree = copy.deepcopy(saved)
+    for path in validation.refused_keys(saved):
+        if not is_fixed(".".join(path)):
+            (tree[path[0]] if len(path) > 1 else tree).pop(path[-1], None)
+    return build_config(_releases()[-1].fill(tree), overrides)
+
+
+def _read_with_bases(
+    config: ConfigSource, folder: Path, readers: tuple[Path, ...]
+) -> list[tuple[str, Tree]]:
+    """From the deepest base to `config`: each one's name if it is a preset, and its settings."""
+    preset = ""
+    if isinstance(config, Mapping):
+        tree = trees.from_python(config)
+    else:
+        path = _find(config, folder)
+        if path.resolve() in readers:
+            raise UserError(f"base: {config} leads back to itself.")
+        # In a clone, people also name a preset by its path.
+        with suppress(ValueError):
+            preset = str(path.resolve().relative_to(PRESETS.resolve()).with_suffix(""))
+        tree, folder, readers = text.read_file(path), path.parent, (*readers, path.resolve())
     base = tree.pop("base", None)
-    if base is None:
-        return tree
-    return _merge(_read_with_bases(str(base), path.parent, (*readers, path.resolve())), tree)
+    return [*([] if base is None else _read_with_bases(str(base), folder, readers)), (preset, tree)]
 
 
-def _without_empty_sections(tree: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in tree.items() if value is not None or key not in SECTIONS}
-
-
-def _merge(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
-    merged = dict(under)
-    for key, value in over.items():
-        both_nest = isinstance(value, dict) and isinstance(under.get(key), dict)
-        clears = key == "args" and not value
-        merged[key] = _merge(under[key], value) if both_nest and not clears else value
-    return merged
-
-
-def _method_settings(tree: dict[str, Any]) -> methods.MethodSettings:
-    # null drops a key, so that an override can switch to a method that does not use it.
-    given = {key: value for key, value in tree.items() if value is not None}
-    name = str(given.setdefault("name", "simclr"))
-    if name not in methods.BUILT_IN and not names_a_class(name):
+def _find(config: object, folder: Path) -> Path:
+    name = os.fspath(config) if isinstance(config, os.PathLike) else str(config)
+    path = folder / os.path.expanduser(name)
+    if os.path.exists(path) and not path.is_dir() and not is_url(name):
+        return path
+    if name not in preset_names():
         raise UserError(
-            f"method.name: {name} is not one of {', '.join(methods.BUILT_IN)} or module:Class."
+            f"{name:.300} is neither a config file on a disk nor a preset. "
+            f"The presets are: {', '.join(preset_names())}."
         )
-    settings = methods.settings_class(name)
-    for key in sorted(given.keys() - settings.model_fields.keys()):
-        if any(key in methods.settings_class(other).model_fields for other in methods.BUILT_IN):
-            raise UserError(
-                f"{name} does not use method.{key}. Remove it, or pass method.{key}=null."
-            )
-    return _validate(settings, given, "method")
+    return PRESETS / f"{name}.yaml"
 
 
-def _validate(section: type[S], tree: dict[str, Any], *prefix: str) -> S:
-    try:
-        return section.model_validate(tree)
-    except ValidationError as failure:
-        problems: dict[str, str] = {}
-        for error in failure.errors():
-            path = [*prefix, *map(str, error["loc"])]
-            key = ".".join(path[: 2 if path and path[0] in SECTIONS else 1])
-            if error["type"] == "extra_forbidden":
-                problems[key] = f"Unknown key {key}. {_suggest(key, section, prefix)}"
-                continue
-            reason = error["msg"].removeprefix("Value error, ")
-            if error["type"] == "missing":
-                reason = "the list is too short"
-            got = f"{key}: {reason} (got {error['input']!r})." if key else f"{reason}."
-            problems.setdefault(key, got)
-        raise UserError("\n".join(problems.values())) from None
-
-
-def _suggest(key: str, section: type[Section], prefix: tuple[str, ...]) -> str:
-    sections = SECTIONS | dict.fromkeys(prefix, section)
-    known = [*Config.model_fields]
-    known += [f"{name}.{field}" for name in sections for field in sections[name].model_fields]
-    if key in known:
-        return "In a file, nest it under its section instead of writing a dot."
-    misplaced = [it for it in known if it.split(".")[-1] == key.split(".")[-1]]
-    nearest = difflib.get_close_matches(key, misplaced or known, n=1, cutoff=0)[0]
-    return f"The nearest known key is {nearest}."
+def _inherited(config: Config, layers: list[Tree]) -> dict[str, Tree]:
+    """The method's own defaults for the keys whose last value was meant for another method."""
+    name, method = config.method.name, type(config.method)
+    own = {
+        "method": {key: it.default for key, it in method.model_fields.items() if key != "name"},
+        "views": trees.from_python(method.view_defaults(config.views.size)),
+    }
+    meant_for, inherited = name, {section: dict[str, Any]() for section in own}
+    for layer in layers:
+        sections = {key: it for key, it in layer.items() if key in own and isinstance(it, dict)}
+        meant_for = sections.get("method", {}).get("name") or meant_for
+        for section, values in sections.items():
+            for key in [key for key in values if key in own[section]]:
+                inherited[section].pop(key, None)
+                if meant_for != name:
+                    inherited[section][key] = own[section][key]
+    return inherited

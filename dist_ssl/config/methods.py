@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any, ClassVar
 
-from dist_ssl.config.fields import Arguments, Count, Section
+from dist_ssl.config.fields import Arguments, Section, Width
 
 # `method.name`, which is also the name of the file, and the class in it.
 BUILT_IN = {name.lower(): name for name in ("SimCLR", "BYOL", "SimSiam", "DCL", "MoCoV3", "DINO")}
@@ -22,9 +22,9 @@ class MethodSettings(Section):
 
     name: str
     """`simclr`, `byol`, `simsiam`, `dcl`, `mocov3`, `dino` or `module:Class`."""
-    hidden_dim: Count = 2048
+    hidden_dim: Width = 2048
     """Width of the heads' hidden layers."""
-    out_dim: Count = 128
+    out_dim: Width = 128
     """Width of the projection."""
 
     @classmethod

@@ -2,44 +2,47 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, ByteSize, Field, SerializeAsAny, model_validator
+from pydantic import AfterValidator, ByteSize, Field, PrivateAttr, SerializeAsAny, model_validator
 
 from dist_ssl.config.fields import (
     Arguments,
     Count,
-    Location,
+    Function,
+    LocalPath,
     Names,
     NotNegative,
+    Number,
     Positive,
     Section,
     Share,
     Sources,
+    Threshold,
     Whole,
-    absolute,
+    on_a_disk,
 )
 from dist_ssl.config.methods import MethodSettings
 from dist_ssl.redaction import redact_tree
 
 Side = Annotated[Count, Field(le=4096)]
-Init = Annotated[str, AfterValidator(lambda it: it if it == "pretrained" else absolute(it))]
+Init = Annotated[str, AfterValidator(lambda it: it if it == "pretrained" else on_a_disk(it))]
 
 
 class Data(Section):
     train: Sources | None = None
     """Required. A folder of shards or images, a shard, a pattern, a manifest, a URL, or a list."""
-    workers: Whole | Literal["auto"] = "auto"
+    workers: Annotated[Whole, Field(le=1024)] | Literal["auto"] = "auto"
     """Loader processes per rank; 0 loads in the rank itself."""
     lanes: Count = 32
     """Places in the data that each batch draws from."""
     skip_shards: Names = []  # noqa: RUF012
     """Shards that are not read. Their samples keep their places and are replaced."""
-    cache_dir: Location | None = None
+    cache_dir: LocalPath | None = None
     """For remote and compressed shards; null is the node's temporary folder."""
-    cache_size: ByteSize = ByteSize(100 * 10**9)
+    cache_size: Annotated[ByteSize, Field(le=10**30)] = ByteSize(100 * 10**9)
     """Per node, and never more than the disk can spare."""
     retries: Annotated[Whole, Field(le=100)] = 6
     """Further tries of a failed download, after 0.5 s, 1 s, 2 s and so on up to 30 s."""
-    stall_seconds: Positive = 30.0
+    stall_seconds: Annotated[Positive, Field(le=10**9)] = 30.0
     """A download that is silent for this long is tried again."""
 
 
@@ -72,13 +75,15 @@ class Views(Section):
     small_crops: Annotated[Whole, Field(le=32)] = 0
     """Extra views, for methods that take them."""
     small_size: Side | None = None
-    """Their side; null is 3/7 of `size`, rounded to a multiple of 16 above 64 px."""
+    """Their side; by default 3/7 of `size`, in steps of 16 above 64 px, and in whole patches."""
     small_min_scale: Annotated[Share, Field(gt=0)] = 0.05
     """Their least area. Their greatest is `min_scale`."""
-    mean: tuple[float, float, float] | None = None
+    mean: tuple[Number, Number, Number] | None = None
     """For normalisation; null takes that of `model.init`, else ImageNet's."""
     std: tuple[Positive, Positive, Positive] | None = None
     """As `mean`."""
+    transform: Function | None = None
+    """`module:function` that maps each crop, an `(H, W, C)` array, to the like."""
 
     @property
     def sizes(self) -> list[int]:
@@ -97,6 +102,8 @@ class Model(Section):
     """`pretrained`, a weights file, or another run's folder."""
     init_prefix: str | None = None
     """Chooses among several backbones in one weights file, such as `teacher.backbone.`."""
+    zero_init_residual: bool = False
+    """Without `init`, each block of a torchvision ResNet starts with its last batch norm at 0."""
     freeze_batch_norm: bool = False
     """The backbone's batch norm keeps the statistics that it starts with, and uses only those."""
     freeze_patch_embedding: bool = False
@@ -124,11 +131,11 @@ class Optim(Section):
     """Momentum of SGD and LARS; AdamW's first beta."""
     trust: Positive = 0.001
     """LARS's trust coefficient."""
-    clip_grad_norm: Positive | None = None
+    clip_grad_norm: Annotated[Threshold, Field(gt=0)] | None = None
     """Greatest norm of the whole gradient."""
     layer_decay: Annotated[Share, Field(gt=0)] = 1.0
     """Each backbone block's learning rate is this times that of the block after it."""
-    freeze_backbone_epochs: NotNegative = 0.0
+    freeze_backbone_epochs: Threshold = 0.0
     """Train only the heads for this long."""
 
 
@@ -141,14 +148,14 @@ class Train(Section):
     """An epoch is floor(samples / batch_size) steps."""
     steps: Count | None = None
     """Replaces `epochs`."""
-    branch_from: Location | None = None
+    branch_from: LocalPath | None = None
     """A checkpoint whose whole state starts this new run, with other `optim` settings or length."""
     stop_at_step: Count | None = None
     """Pause after this step. The schedule does not change."""
     precision: Literal["auto", "bf16", "fp32", "fp64"] = "auto"
     """`auto` is bf16 where the hardware does it natively, else fp32."""
     compile: bool | Literal["auto"] = "auto"
-    """`torch.compile` of backbone, views and loss tiles; `auto` is on for CUDA."""
+    """`torch.compile` of views, backbone, heads and loss; `auto` is on for CUDA."""
     timeout: Annotated[float, Field(ge=1, le=10**6)] = 600.0
     """Seconds that a rank waits for the others."""
 
@@ -156,7 +163,7 @@ class Train(Section):
 class Checkpoint(Section):
     every_steps: Count | None = None
     """Besides `every_minutes`, milestones, a pause, a stop signal and the end."""
-    every_minutes: Positive | None = 10.0
+    every_minutes: Annotated[Threshold, Field(gt=0)] | None = 10.0
     """Time between saves."""
     keep: Count = 2
     """How many of the newest stay."""
@@ -173,13 +180,13 @@ class Eval(Section):
     """Take labels from this field of each sample's JSON (`a.b` goes deeper), not from `.cls`."""
     every_epochs: NotNegative | None = 1.0
     """Also before the first step and after the last. 0 or null turns evaluation off."""
-    k: Count = 200
-    """Neighbours that vote; capped at the bank's size."""
+    k: Count | None = None
+    """Neighbours that vote; null is the root of the bank's size, at most a mean class and 200."""
     fit: Literal["crop", "pad"] = "crop"
     """`pad` keeps the whole image instead of its centre."""
     batch_size: Count = 128
     """Images per backbone pass on each rank."""
-    probe_epochs: Count = 30
+    probe_epochs: Annotated[Count, Field(le=10**6)] = 30
     """Passes of the linear probe over the features; small sets get at least 1,000 steps."""
     focal_gamma: NotNegative = 0.0
     """Above 0, the probe uses focal loss."""
@@ -203,8 +210,8 @@ class Log(Section):
 class WandB(Section):
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
     """`auto` follows `WANDB_MODE`; without it, online if logged in, else offline."""
-    project: str = "dist-ssl"
-    """The W&B project."""
+    project: str | None = None
+    """null is `WANDB_PROJECT`, else `dist-ssl`."""
     entity: str | None = None
     """The team or user."""
     name: str | None = None
@@ -220,7 +227,7 @@ class WandB(Section):
 
 
 class Config(Section):
-    run_dir: Location | None = None
+    run_dir: LocalPath | None = None
     """null is `runs/<config name>-<hash>`, the hash being of what a resume may not change."""
     seed: Whole = 0
     """Decides the first weights, the order and the views."""
@@ -234,6 +241,13 @@ class Config(Section):
     eval: Eval = Eval()
     log: Log = Log()
     wandb: WandB = WandB()
+    # What the same command meant in earlier releases, from the newest to the oldest.
+    _former: tuple["Config", ...] = PrivateAttr(())
+    # By section: the method's own defaults for the keys that were set for another method.
+    _inherited: dict[str, dict[str, Any]] = PrivateAttr({})
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Config) and vars(self) == vars(other)
 
     @model_validator(mode="after")
     def _settings_agree(self) -> "Config":
@@ -241,6 +255,33 @@ class Config(Section):
             raise ValueError("views.small_min_scale must not exceed views.min_scale")
         return self
 
+    def noting(self, former: "list[Config]", inherited: dict[str, Any]) -> "Config":
+        config = self.model_copy()
+        config._former, config._inherited = tuple(former), inherited
+        return config
+
+    def meanings(self) -> "list[Config]":
+        """This config, then what its command meant in each earlier release."""
+        return [self, *(it.model_copy(update={"run_dir": self.run_dir}) for it in self._former)]
+
+    def inherited_settings(self) -> list[str]:
+        """Log lines on the values that a preset or base chose for another method."""
+        values = self.saved()
+        return [
+            f"{section}.{key} is {values[section][key]}, inherited from settings for another "
+            f"method; {self.method.name}'s own default is {default}."
+            for section, defaults in self._inherited.items()
+            for key, default in defaults.items()
+            if values[section][key] != default
+        ]
+
     def saved(self) -> dict[str, Any]:
         """The form that is stored and logged: no credentials, and no `stop_at_step`."""
         return redact_tree(self.model_dump(mode="json", exclude={"train": {"stop_at_step"}}))
+
+
+SECTIONS: dict[str, type[Section]] = {
+    name: field.annotation
+    for name, field in Config.model_fields.items()
+    if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
+}

@@ -3,8 +3,7 @@
 PyYAML's own typing would make `1e-3` a string, `010` eight and `no` false, whatever the key.
 """
 
-from collections.abc import Iterator
-from itertools import count
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -41,9 +40,11 @@ def read_override(argument: str) -> dict[str, Any]:
     text = text.strip()
     # Braces also open a shard pattern, which has no `: ` inside.
     is_mapping = text.startswith("{") and (": " in text or text == "{}")
-    value: Any = (
-        _parse(text, key) if is_mapping or text.startswith(("[", '"', "'")) else _scalar(text)
-    )
+    is_yaml = is_mapping or text.startswith(("[", '"', "'"))
+    return nest(key, _parse(text, key) if is_yaml else _scalar(text))
+
+
+def nest(key: str, value: Any) -> dict[str, Any]:
     for part in reversed(key.split(".")):
         value = {part: value}
     return value
@@ -70,7 +71,7 @@ def _scalar(text: str) -> Unquoted | None:
 def _parse(content: bytes | str, origin: str) -> Any:
     try:
         node = yaml.compose(content, yaml.SafeLoader)
-        return None if node is None else _convert(node, origin, count())
+        return None if node is None else _convert(node, origin, _Budget())
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = f"{error.context or ''} {error.problem}".strip()
@@ -86,20 +87,37 @@ def _parse(content: bytes | str, origin: str) -> Any:
         raise UserError(f"{origin} is nested too deeply, or an alias refers to itself.") from None
 
 
-def _convert(node: yaml.Node, origin: str, values: Iterator[int]) -> Any:
-    if next(values) > _MOST_VALUES:
-        raise UserError(f"{origin} holds more than {_MOST_VALUES:,} values.")
+@dataclass
+class _Budget:
+    """An alias costs as much as what it stands for."""
+
+    values: int = _MOST_VALUES
+    characters: int = _MOST_BYTES
+
+    def spend(self, node: yaml.Node, origin: str) -> None:
+        self.values -= 1
+        self.characters -= len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+        if self.values < 0 or self.characters < 0:
+            raise UserError(
+                f"{origin} holds more than {_MOST_VALUES:,} values or 32 MB of text, counting "
+                "each use of an alias. That is too large to be a config."
+            )
+
+
+def _convert(node: yaml.Node, origin: str, budget: _Budget) -> Any:
+    budget.spend(node, origin)
     if isinstance(node, yaml.ScalarNode):
         return node.value if node.style else _scalar(node.value)
     if isinstance(node, yaml.SequenceNode):
-        return [_convert(item, origin, values) for item in node.value]
+        return [_convert(item, origin, budget) for item in node.value]
     own: dict[str, Any] = {}
     merged: dict[str, Any] = {}
     for key, value_node in node.value:
         where = f"{origin}, line {key.start_mark.line + 1}"
-        value = _convert(value_node, origin, values)
+        value = _convert(value_node, origin, budget)
         if not isinstance(key, yaml.ScalarNode):
             raise UserError(f"{where}: a key must be plain text.")
+        budget.spend(key, origin)
         if key.tag == _MERGE and isinstance(value, dict):
             merged |= value
         elif key.value in own:

@@ -3,24 +3,54 @@
 import glob
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from dist_ssl.config import text
-from dist_ssl.config.changes import fixed_settings
+from dist_ssl.config.changes import as_begun, fixed_settings, may_resume
+from dist_ssl.config.loading import stored_config
 from dist_ssl.config.schema import Config
+from dist_ssl.console import say
 from dist_ssl.errors import UserError
 from dist_ssl.files import digest_of, write_atomically
 from dist_ssl.runs import checkpoints, metrics
 from dist_ssl.runs.status import LOCK, STATUS, Owner, read_status
+
+if TYPE_CHECKING:
+    from dist_ssl.distributed.world import World
 
 CONFIG, BACKBONE, REPORT = "config.yaml", "backbone.safetensors", "report.html"
 PICTURES, PROFILE = "pictures", "profile"
 _OUR_NAMES = (STATUS, CONFIG, BACKBONE, REPORT, PICTURES, PROFILE, metrics.NAME, checkpoints.FOLDER)
 
 
-def _default_prefix(config: Config, name: str) -> str:
-    return os.path.abspath(f"runs/{name}-{digest_of(fixed_settings(config))[:6]}")
+def stored_settings(path: Path) -> dict[str, Any] | None:
+    """The saved config of a run folder or a checkpoint, if one can be read. Changes nothing."""
+    for checkpoint in (*reversed(checkpoints.saved(path).values()), path):
+        with suppress(checkpoints.Damaged, OSError):
+            return checkpoints.read(checkpoint, []).state["config"]
+    with suppress(UserError):
+        return text.read_file(path / CONFIG) if read_status(path) else None
+    return None
+
+
+def _defaults_of(config: Config, name: str) -> Iterator[tuple[str, Config]]:
+    """The default folders whose run `config` may resume, each with that run's config.
+
+    They are known by what they hold, since a release that adds a setting changes the hash.
+    """
+    methods = [it.method.name for it in config.meanings()]
+    for path in sorted(glob.glob(glob.escape(os.path.abspath(f"runs/{name}-")) + "[0-9a-f]" * 10)):
+        # What this release cannot read, such as a newer one's run, is not this command's run.
+        with suppress(UserError, KeyError, TypeError):
+            tree = stored_settings(Path(_with_trial(path)))
+            if tree and tree["method"]["name"] in methods:
+                saved = stored_config(tree)
+                if may_resume(saved, config):
+                    yield path, saved
 
 
 def earlier_default(config: Config, name: str) -> str | None:
@@ -28,21 +58,41 @@ def earlier_default(config: Config, name: str) -> str | None:
 
     Looked for first, so that a lost shard or a new photo leads to a message, not to a fresh run.
     """
-    for path in sorted(glob.glob(f"{glob.escape(_default_prefix(config, name))}*/{CONFIG}")):
-        if text.read_file(Path(path))["data"]["train"] == config.saved()["data"]["train"]:
-            return os.path.dirname(path)
-    return None
+    sources = config.saved()["data"]["train"]
+    found = _defaults_of(config, name)
+    return next((path for path, saved in found if saved.saved()["data"]["train"] == sources), None)
+
+
+def new_default(config: Config, name: str, data_fingerprint: str) -> str:
+    """That of a run on the same data at another place, if there is one."""
+    ending = data_fingerprint[:4]
+    moved = (path for path, _ in _defaults_of(config, name) if path.endswith(ending))
+    fresh = f"runs/{name}-{digest_of(fixed_settings(config))[:6]}{ending}"
+    return next(moved, os.path.abspath(fresh))
 
 
 def choose_run_dir(config: Config, default: Callable[[], str]) -> str:
-    run_dir = config.run_dir or default()
-    # Each trial of a W&B sweep is a run of its own, even if two draw the same values.
+    return _with_trial(config.run_dir or default())
+
+
+def _with_trial(run_dir: str) -> str:
+    """Each trial of a W&B sweep is a run of its own, even if two draw the same values."""
     trial = os.environ.get("WANDB_RUN_ID") if os.environ.get("WANDB_SWEEP_ID") else None
     return os.path.join(run_dir, trial) if trial and Path(run_dir).name != trial else run_dir
 
 
-def new_default(config: Config, name: str, data_fingerprint: str) -> str:
-    return _default_prefix(config, name) + data_fingerprint[:4]
+def with_stored_defaults(config: Config, world: "World") -> Config:
+    """Under the presets and defaults that its run, or that of its branch point, began with.
+
+    `config.run_dir` must be set. A collective.
+    """
+    for path, branch in ((config.run_dir, False), (config.train.branch_from, True)):
+        if path and (tree := world.on_first(partial(stored_settings, Path(path)))):
+            config, lines = as_begun(stored_config(tree), config, branch=branch)
+            for line in lines:
+                say(line)
+            break
+    return config
 
 
 def check_outlives_container(run_dir: Path) -> None:

@@ -1,0 +1,45 @@
+# What earlier releases had where a later one differs, from the newest release to the oldest.
+# A run that was begun with these values goes on with them: see `changes.as_begun`.
+#
+# Before you change a preset, copy it whole under `presets` of the last release. Before you change a
+# default, put its value under `defaults`, for `all` methods or for one by name. A new setting needs
+# an entry only if its default does not do what the release did.
+0.1.0:
+  defaults:
+    all:
+      views: {small_size: null}
+      eval: {k: 200}
+      wandb: {project: dist-ssl}
+  presets:
+    imagenet/byol:
+      method: {name: byol}
+      optim: {name: lars, lr: 0.45, lr_scaling: linear, weight_decay: 1e-6, warmup_epochs: 10}
+      train: {batch_size: 4096}
+      eval: {every_epochs: 10}
+    imagenet/dino:
+      model: {backbone: timm/vit_small_patch16_224, args: {drop_path_rate: 0.1}}
+      method: {name: dino}
+      optim:
+        lr: 5e-4
+        lr_scaling: linear
+        final_lr: 1e-6
+        weight_decay: 0.04
+        final_weight_decay: 0.4
+        warmup_epochs: 10
+        clip_grad_norm: 3.0
+      train: {batch_size: 512}
+      eval: {every_epochs: 10}
+    imagenet/mocov3-vit:
+      views: {min_scale: 0.08}
+      model:
+        backbone: timm/vit_small_patch16_224
+        args: {num_heads: 12}
+        freeze_patch_embedding: true
+      method: {name: mocov3, temperature: 0.2, projector_layers: 3}
+      optim: {lr: 1.5e-4, lr_scaling: linear, weight_decay: 0.1, decay_1d: true, warmup_epochs: 40}
+      train: {batch_size: 4096, epochs: 300}
+      eval: {every_epochs: 10}
+    imagenet/simclr:
+      optim: {name: lars, lr: 1.2, lr_scaling: sqrt, weight_decay: 1e-6, warmup_epochs: 10}
+      train: {batch_size: 4096}
+      eval: {every_epochs: 10}

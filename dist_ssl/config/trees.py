@@ -1,0 +1,52 @@
+"""Settings as nested dicts, before they are validated."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dist_ssl.config import text
+from dist_ssl.config.schema import SECTIONS
+from dist_ssl.errors import UserError
+
+Tree = dict[str, Any]
+# `key=value` texts from a command line, or dotted keys with Python values.
+Overrides = Sequence[str] | Mapping[str, Any]
+
+
+def merge(under: Tree, *layers: Tree) -> Tree:
+    """Later layers win. An empty section changes nothing, and empty `args` clear those before."""
+    for layer in layers:
+        under = _merge(
+            under, {k: v for k, v in layer.items() if v is not None or k not in SECTIONS}
+        )
+    return under
+
+
+def _merge(under: Tree, over: Tree) -> Tree:
+    merged = dict(under)
+    for key, value in over.items():
+        both_nest = isinstance(value, dict) and isinstance(under.get(key), dict)
+        clears = key == "args" and not value
+        merged[key] = _merge(under[key], value) if both_nest and not clears else value
+    return merged
+
+
+def of_overrides(overrides: Overrides) -> list[Tree]:
+    """One layer for each."""
+    if isinstance(overrides, Mapping):
+        return [text.nest(str(key), from_python(value)) for key, value in overrides.items()]
+    if isinstance(overrides, str) or not all(isinstance(it, str) for it in overrides):
+        raise UserError('Overrides are a dict of dotted keys, such as {"optim.lr": 1e-3}.')
+    return list(map(text.read_override, overrides))
+
+
+def from_python(value: Any) -> Any:
+    """In the types that a saved config gives back, so that a resume sees the same values."""
+    if isinstance(value, Mapping):
+        return {str(key): from_python(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return list(map(from_python, value))
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    # numpy's and torch's numbers and arrays.
+    return value.tolist() if hasattr(value, "tolist") and not callable(value) else value
