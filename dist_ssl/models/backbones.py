@@ -1,8 +1,9 @@
 """Backbones: modules that map `(N, 3, H, W)` images to `(N, D)` features."""
 
 import difflib
-from dataclasses import dataclass, field
-from typing import Any
+import math
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -10,6 +11,8 @@ from torch import nn
 from dist_ssl import plugins
 from dist_ssl.config.fields import names_a_class
 from dist_ssl.errors import UserError
+from dist_ssl.models.own_module import is_object_name
+from dist_ssl.redaction import redact_tree, redact_values
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # These would make a library load a file or a URL of its own accord.
@@ -25,6 +28,21 @@ class BackboneSpec:
     args: dict[str, Any] = field(default_factory=dict)
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
+    # The arguments that lost a credential when this was saved.
+    redacted: tuple[str, ...] = ()
+
+    def saved(self) -> dict[str, Any]:
+        """The form that is written to files."""
+        fields = redact_tree(asdict(self))
+        lost = [key for key, value in self.args.items() if fields["args"].get(key) != value]
+        redacted = sorted({*fields.pop("redacted"), *lost})
+        return {**fields, "redacted": redacted} if redacted else fields
+
+    def with_credentials(self, args: dict[str, Any]) -> Self:
+        """Take the saved arguments' whole, and perhaps renewed, values from the user's `args`."""
+        whole = {key: it for key, it in args.items() if redact_tree({key: it}) != {key: it}}
+        still_lost = tuple(key for key in self.redacted if key not in whole)
+        return replace(self, args=self.args | whole, redacted=still_lost)
 
 
 class ConvNet(nn.Sequential):
@@ -40,19 +58,60 @@ class ConvNet(nn.Sequential):
 
 def build_backbone(spec: BackboneSpec, *, several_sizes: bool = False) -> nn.Module:
     """With random weights. `several_sizes` makes a ViT accept crops other than `spec.size`."""
+    if is_object_name(spec.name):
+        raise UserError(
+            f"This run's backbone is {spec.name}, which only your code can build. From Python, "
+            "pass an instance as backbone=."
+        )
+    try:
+        return _construct(spec, several_sizes)
+    except Exception as error:  # A constructor may raise anything at a value that it cannot take.
+        raise UserError(redact_values(_explain(error, spec), spec.args)) from None
+
+
+def _construct(spec: BackboneSpec, several_sizes: bool) -> nn.Module:
     if names_a_class(spec.name):
         return plugins.construct("model.backbone", spec.name, nn.Module, **spec.args)
+    check_arguments(spec)
+    if spec.name == "convnet":
+        return ConvNet(**spec.args)
+    if not spec.name.startswith("timm/"):
+        return _resnet(spec)
+    model = timm_model(spec, several_sizes=several_sizes)
+    if spec.args.get("weight_init") == "moco":
+        _start_patch_embedding_as_moco(model.patch_embed.proj)
+    return model
+
+
+def check_arguments(spec: BackboneSpec) -> None:
     for key in spec.args:
         if key.startswith(_LOADING_ARGUMENTS):
             raise UserError(f"model.args.{key} is not allowed. Choose weights with model.init.")
-    try:
-        if spec.name == "convnet":
-            return ConvNet(**spec.args)
-        if spec.name.startswith("timm/"):
-            return timm_model(spec, several_sizes=several_sizes)
-        return _resnet(spec)
-    except TypeError as error:
-        raise UserError(f"model.args do not fit {spec.name}: {error}.") from None
+
+
+def _explain(error: Exception, spec: BackboneSpec) -> str:
+    message = str(error)
+    if not isinstance(error, UserError):
+        given = "".join(f", model.args.{key}" for key in spec.args)
+        message = (
+            f"model.backbone: {spec.name} could not be built ({type(error).__name__}: {error}). "
+            f"Check views.size{given or ' and model.args'}."
+        )
+    if spec.redacted:
+        keys = ", ".join(f"model.args.{key}" for key in spec.redacted)
+        message += (
+            f" Credentials are never saved. Give {keys} again to train, eval or embed; or from "
+            "Python, pass the module itself as backbone=."
+        )
+    return message
+
+
+def _start_patch_embedding_as_moco(projection: nn.Conv2d) -> None:
+    """timm's `weight_init="moco"` leaves this layer out. It is Xavier's, as for a linear one."""
+    bound = math.sqrt(6 / (projection.weight[0].numel() + projection.out_channels))
+    nn.init.uniform_(projection.weight, -bound, bound)
+    if projection.bias is not None:
+        nn.init.zeros_(projection.bias)
 
 
 def _resnet(spec: BackboneSpec) -> nn.Module:
@@ -113,10 +172,10 @@ def feature_width(backbone: nn.Module, name: str, sizes: list[int]) -> int:
         try:
             with torch.no_grad():
                 features = backbone(torch.zeros(2, 3, size, size))
-        except (RuntimeError, AssertionError) as error:
+        except Exception as error:
             raise UserError(
                 f"{name} cannot take views of {size} px: {error} Set views.size, views.small_size "
-                "or views.small_crops to suit it."
+                "or views.small_crops to suit it, or check model.args."
             ) from None
         if not isinstance(features, torch.Tensor) or features.dim() != 2:
             raise UserError(f"model.backbone: {name} must return one (N, D) tensor of features.")

@@ -1,28 +1,116 @@
-"""The weights that `model.init` names, and the normalisation that comes with them."""
+"""How a backbone starts: the weights that `model.init` names, and what comes with them."""
 
+import math
+import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from dist_ssl.config.schema import Config
+import torch
+from torch import nn
+
+from dist_ssl.config.fields import names_a_class
+from dist_ssl.config.schema import Config, Views
+from dist_ssl.console import say
 from dist_ssl.errors import Failure, UserError
-from dist_ssl.models.backbones import BackboneSpec, check_timm_name, timm_model
-from dist_ssl.models.weights import Weights
+from dist_ssl.models.backbones import (
+    BackboneSpec,
+    build_backbone,
+    check_arguments,
+    check_timm_name,
+    timm_model,
+)
+from dist_ssl.models.weights import Weights, spec_from_json
+from dist_ssl.runs.checkpoints import Checkpoint
+
+# Arguments on which the meaning of trained weights does not depend.
+_OWN_TO_EACH_RUN = re.compile(r"drop|init|img_|global_pool|momentum")
 
 
-def initial_weights(config: Config) -> tuple[BackboneSpec, Weights | None]:
+def initial_weights(
+    config: Config, backbone: nn.Module | None = None
+) -> tuple[BackboneSpec, Weights | None]:
+    """For a new run only. `backbone` is the user's own module, if the run has one."""
     model, views = config.model, config.views
     spec = BackboneSpec(model.backbone, views.size, model.args)
-    weights = None
+    weights = Weights.read(Path(model.init)) if model.init and model.init != "pretrained" else None
+    if weights and weights.spec:
+        spec = replace(spec, args=_with_recorded_arguments(spec, weights.spec))
+    if model.zero_init_residual and not model.init and _is_torchvision_resnet(spec.name):
+        spec = replace(spec, args={"zero_init_residual": True, **spec.args})
+    _check_patches(backbone if backbone is not None else _outline(spec), spec.name, views)
     if model.init == "pretrained":
         weights = _from_hub(spec)
-    elif model.init:
-        weights = Weights.read(Path(model.init))
     trained_with = weights.spec if weights and weights.spec else spec
     if weights and not weights.spec and spec.name.startswith("timm/") and "." in spec.name:
         trained_with = _with_timm_normalisation(spec)
     return replace(
         spec, mean=views.mean or trained_with.mean, std=views.std or trained_with.std
     ), weights
+
+
+def resumed_spec(checkpoint: Checkpoint, config: Config) -> BackboneSpec:
+    """The checkpoint's, with the credentials that only the config has."""
+    return spec_from_json(checkpoint.state["backbone"]).with_credentials(config.model.args)
+
+
+def _is_torchvision_resnet(name: str) -> bool:
+    return re.fullmatch(r"(wide_)?resnex?t\w+", name) is not None
+
+
+def _with_recorded_arguments(spec: BackboneSpec, recorded: BackboneSpec) -> dict[str, Any]:
+    """Weights can fit by shape and still be for another network, as with `num_heads`."""
+    both_timm = all(it.name.startswith("timm/") for it in (spec, recorded))
+    if spec.name != recorded.name and not both_timm:
+        return spec.args
+    before = recorded.saved()
+    theirs, ours = (
+        {key: it for key, it in args.items() if not _OWN_TO_EACH_RUN.search(key)}
+        for args in (before["args"], spec.saved()["args"])
+    )
+    for key in [key for key in ours if theirs.get(key) != ours[key]]:
+        trained = repr(theirs[key]) if key in theirs else "the default"
+        difference = f"model.args.{key} is {ours[key]!r}, and model.init was trained with {trained}"
+        # What the arguments of a user's class mean, only they know.
+        if not names_a_class(spec.name):
+            raise UserError(
+                f"{difference}. Pass 'model.args={{}}' to take the arguments that it records."
+            )
+        say(f"{difference}.")
+    lost = before.get("redacted", ())
+    taken = {key: it for key, it in theirs.items() if key not in spec.args and key not in lost}
+    for key, value in taken.items():
+        say(f"model.args.{key} is {value!r}, as model.init was trained.")
+    return taken | spec.args
+
+
+def _outline(spec: BackboneSpec) -> nn.Module | None:
+    """A timm model without its weights. What goes wrong here is named when it is really built."""
+    if spec.name.startswith("timm/"):
+        with suppress(UserError), torch.device("meta"):
+            return build_backbone(spec)
+    return None
+
+
+def _check_patches(backbone: nn.Module | None, name: str, views: Views) -> None:
+    """A ViT drops the pixels past its last whole patch."""
+    for layer in backbone.modules() if backbone is not None else ():
+        if type(layer).__name__ != "PatchEmbed" or getattr(layer, "dynamic_img_pad", False):
+            continue
+        convolution = getattr(layer, "proj", None)
+        if not isinstance(convolution, nn.Conv2d) or convolution.stride != convolution.kernel_size:
+            return
+        patch = math.lcm(*convolution.kernel_size)
+        for key, size in zip(("size", "small_size"), views.sizes[1:], strict=False):
+            if size % patch:
+                below = size - size % patch
+                nearest = " or ".join(str(it) for it in (below, below + patch) if it)
+                raise UserError(
+                    f"views.{key}: {name} cuts images into patches of {patch} px, and would "
+                    f"ignore part of each {size} px view. Set views.{key} to {nearest}."
+                )
+        return
 
 
 def _with_timm_normalisation(spec: BackboneSpec) -> BackboneSpec:
@@ -42,13 +130,16 @@ def _from_hub(spec: BackboneSpec) -> Weights:
     if not (published and published.has_weights):
         raise UserError(
             f"model.init: there are no pretrained weights for {spec.name}. "
-            "Choose a backbone such as timm/resnet18.a1_in1k, or give a weights file."
+            "Choose a backbone such as timm/resnet18.a1_in1k, give a weights file, or set "
+            "model.init to null."
         )
+    check_arguments(spec)
     try:
-        model = timm_model(spec, pretrained=True)
-    except UserError:
-        raise
+        # timm does not know the arguments of torchvision's constructors.
+        args = spec.args if spec.name.startswith("timm/") else {}
+        model = timm_model(replace(spec, args=args), pretrained=True)
     except Exception as error:  # The hub's client, its transport and timm each have their own.
+        build_backbone(spec)  # Names the arguments, if they are at fault.
         raise Failure(
             f"Could not get the weights of {name} from huggingface.co: {error}\n"
             "On nodes without internet, download the file and give its path as model.init."

@@ -99,7 +99,8 @@ class Weights:
 
 def spec_from_json(fields: dict[str, Any]) -> BackboneSpec:
     mean, std = tuple(fields["mean"]), tuple(fields["std"])
-    return BackboneSpec(fields["name"], fields["size"], fields["args"], mean, std)
+    redacted = tuple(fields.get("redacted", ()))
+    return BackboneSpec(fields["name"], fields["size"], fields["args"], mean, std, redacted)
 
 
 def host_copy(module: nn.Module) -> dict[str, Tensor]:

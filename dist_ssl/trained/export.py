@@ -1,31 +1,47 @@
-"""The `export` command."""
+"""Writes a run's backbone as a file that other programs open."""
 
 import importlib.util
 import json
 import logging
+import os
+import tempfile
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+from torch import nn
 
+from dist_ssl.config.fields import local_path
 from dist_ssl.errors import UserError, missing_extra
-from dist_ssl.files import replacing
-from dist_ssl.models.backbones import build_backbone
+from dist_ssl.files import sync
 from dist_ssl.models.weights import METADATA_KEY, VERSION, Weights
 from dist_ssl.runs import checkpoints
-from dist_ssl.trained.opening import Preprocess
+from dist_ssl.trained.opening import Preprocess, open_checkpoint
+
+# Protobuf stops at 2 GiB, and the graph needs some of that.
+_MOST_BYTES_IN_ONE_ONNX_FILE = 1536 * 2**20
 
 
-def export(path: Path, file: Path) -> checkpoints.Checkpoint:
-    """Return the checkpoint that was used."""
+def export(
+    path: str | os.PathLike[str], file: str | os.PathLike[str], *, backbone: nn.Module | None = None
+) -> checkpoints.Checkpoint:
+    """Return the checkpoint that was used. ONNX needs `backbone` if the run was given one."""
+    path, file = local_path(path, "The run"), local_path(file, "The exported file")
     if file.suffix not in (".safetensors", ".onnx") or file.is_dir():
         raise UserError(f"{file} must be a file whose name ends in .safetensors or .onnx.")
     if (file.parent / checkpoints.STATE).exists():
         raise UserError(f"{file.parent} is a checkpoint. Export to another folder.")
     checkpoint = checkpoints.read_newest(path, [checkpoints.MODEL])
-    weights = Weights.of_checkpoint(checkpoint)
-    file.parent.mkdir(parents=True, exist_ok=True)
-    (write_safetensors if file.suffix == ".safetensors" else _write_onnx)(weights, file)
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        if file.suffix == ".safetensors":
+            write_safetensors(Weights.of_checkpoint(checkpoint), file)
+        else:
+            _write_onnx(checkpoint, backbone, file)
+    except OSError as error:
+        raise UserError(f"Cannot write {file}: {error.strerror}. Choose another place.") from None
     return checkpoint
 
 
@@ -34,27 +50,43 @@ def write_safetensors(weights: Weights, file: Path) -> None:
     weights.write(file, Preprocess(weights.spec, weights.fit).describe())
 
 
-def _write_onnx(weights: Weights, file: Path) -> None:
+def _write_onnx(checkpoint: checkpoints.Checkpoint, given: nn.Module | None, file: Path) -> None:
+    """Large weights go to a second file, named as `file` with `.data` added."""
     if importlib.util.find_spec("onnxscript") is None:
         raise missing_extra("ONNX export", "onnx")
-    assert weights.spec is not None
-    backbone = build_backbone(weights.spec).eval()
-    weights.load_into(backbone, "the checkpoint", prefix="")
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+    backbone, spec = open_checkpoint(checkpoint, given)
+    with _quiet_exporter():
         program = torch.onnx.export(
             backbone,
-            (torch.zeros(2, 3, weights.spec.size, weights.spec.size),),
+            (torch.zeros(2, 3, spec.size, spec.size),),
             input_names=["images"],
             output_names=["features"],
             dynamic_shapes=({0: "batch"},),
             verbose=False,
         )
     assert program is not None
-    about = {"version": VERSION, **Preprocess(weights.spec, weights.fit).describe()}
+    preprocess = Preprocess(spec, checkpoint.state["config"]["eval"]["fit"])
+    about = {"version": VERSION, **preprocess.describe()}
     program.model.metadata_props[METADATA_KEY] = json.dumps(about)
     # The exporter notes a Python stack, with this machine's paths, on every node.
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()
-    with replacing(file) as temporary:
-        temporary.write_bytes(program.model_proto.SerializeToString())
+    size = sum(tensor.nbytes for tensor in backbone.state_dict().values())
+    # The model refers to its weights by name, so both are written under their final names.
+    with tempfile.TemporaryDirectory(dir=file.parent, prefix=f".{file.name}.") as folder:
+        program.save(Path(folder, file.name), external_data=size > _MOST_BYTES_IN_ONE_ONNX_FILE)
+        for written in sorted(Path(folder).iterdir(), reverse=True):
+            sync(written)
+            written.replace(file.with_name(written.name))
+
+
+@contextmanager
+def _quiet_exporter() -> Iterator[None]:
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            yield
+    finally:
+        logger.setLevel(level)

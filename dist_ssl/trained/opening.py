@@ -1,7 +1,8 @@
 """Opens a trained backbone from a run, which may still be training, or from an exported file."""
 
+import copy
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,14 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from dist_ssl.config.fields import names_a_class
+from dist_ssl.config.fields import local_path, names_a_class
 from dist_ssl.decoding.images import Photo
 from dist_ssl.errors import UserError
 from dist_ssl.models.backbones import BackboneSpec, build_backbone
+from dist_ssl.models.own_module import check_is_like
 from dist_ssl.models.weights import Weights
+from dist_ssl.redaction import redact_tree
+from dist_ssl.runs.checkpoints import Checkpoint
 from dist_ssl.views.colour import Normalise
 from dist_ssl.views.geometry import CentreCrop
 
@@ -44,7 +48,7 @@ class Preprocess:
             if self.fit == "crop"
             else {"resize_long_side": cutter.size, "fill": cutter.fill}
         )
-        return {**asdict(self.spec), "fit": self.fit, **resize, "interpolation": "bilinear"}
+        return {**self.spec.saved(), "fit": self.fit, **resize, "interpolation": "bilinear"}
 
 
 def load_backbone(
@@ -52,19 +56,49 @@ def load_backbone(
 ) -> tuple[nn.Module, Preprocess]:
     """Return a float32 model in eval mode on the CPU, and its preprocessing.
 
-    Takes a run folder, a checkpoint, or a `.safetensors` file of ours. A file never causes an
-    import, so for one with a `module:Class` backbone, pass your own instance as `backbone`.
+    Takes a run folder, a checkpoint, or a `.safetensors` file of ours. The weights are loaded
+    into `backbone` if it is given. A run that was trained on a module object needs it, and so does
+    a file with a `module:Class` backbone, since a file never causes an import.
     """
-    weights = Weights.read(Path(run_or_file).expanduser())
+    weights = Weights.read(local_path(run_or_file, "The run or file"))
     if weights.spec is None:
         raise UserError(f"{run_or_file} was not written by dist-ssl, so its backbone is unknown.")
-    if backbone is None:
-        if names_a_class(weights.spec.name) and not weights.from_run:
-            raise UserError(
-                f"{run_or_file} holds weights for {weights.spec.name}. Weights never cause an "
-                "import: build the model yourself, and pass it as backbone=."
-            )
-        with torch.random.fork_rng(devices=[]):
-            backbone = build_backbone(weights.spec)
+    if backbone is None and names_a_class(weights.spec.name) and not weights.from_run:
+        raise UserError(
+            f"{run_or_file} holds weights for {weights.spec.name}. Weights never cause an "
+            "import: build the model yourself, and pass it as backbone=."
+        )
+    backbone = _module_for(weights.spec, backbone)
     weights.load_into(backbone, str(run_or_file), prefix="")
     return backbone.eval(), Preprocess(weights.spec, weights.fit)
+
+
+def open_checkpoint(
+    checkpoint: Checkpoint,
+    backbone: nn.Module | None = None,
+    *,
+    args: dict[str, Any] | None = None,
+    dtype: torch.dtype = torch.float32,
+) -> tuple[nn.Module, BackboneSpec]:
+    """The evaluated backbone, in eval mode on the CPU. A `backbone` is copied, not changed.
+
+    `args` is `model.args` as the user gives it again, with the credentials that were not saved.
+    """
+    weights = Weights.of_checkpoint(checkpoint)
+    assert weights.spec is not None
+    saved = redact_tree(weights.spec.args)
+    for key, value in redact_tree(args or {}).items():
+        if key not in saved or value != saved[key]:
+            raise UserError(f"model.args.{key} is fixed by the run, but for its credentials.")
+    spec = weights.spec.with_credentials(args or {})
+    module = _module_for(spec, copy.deepcopy(backbone)).to("cpu", dtype)
+    weights.load_into(module, str(checkpoint.path), prefix="")
+    return module.eval(), spec
+
+
+def _module_for(spec: BackboneSpec, given: nn.Module | None) -> nn.Module:
+    if given is not None:
+        check_is_like(given, spec.name)
+        return given
+    with torch.random.fork_rng(devices=[]):
+        return build_backbone(spec)
