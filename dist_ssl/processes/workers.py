@@ -1,26 +1,34 @@
 """Worker processes that outlive no parent and sit out the stop signals meant for it.
 
 A torch DataLoader's workers do neither, cannot be waited for while the ranks vote, and are forked
-from a process full of threads. These are spawned, and import torch only if their work needs it.
+from a process full of threads. Those of multiprocessing run the caller's script again, and leave a
+helper process behind. These are new interpreters, and import torch only if their work needs it.
 """
 
-import multiprocessing
 import os
+import pickle
+import queue
 import signal
+import subprocess
+import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import cycle
-from multiprocessing import resource_tracker
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
-from dist_ssl.errors import Failure, as_failure
+from dist_ssl.errors import Failure, UserError, as_failure
+from dist_ssl.processes.sharing import parcel, unwrap
 from dist_ssl.processes.signals import STOP_SIGNALS, die_with
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 TASKS_PER_WORKER = 2
+_START = f"import sys; sys.path[:] = sys.argv[4:]; from {__name__} import _serve; _serve()"
+_ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 def usable_cores() -> int:
@@ -33,57 +41,92 @@ def usable_cores() -> int:
     return cores if quota == "max" else max(1, min(cores, int(quota) // int(period)))
 
 
+class _Worker:
+    def __init__(self, descriptors: list[int]) -> None:
+        self.pipe, theirs = Pipe()
+        # For each task that is not answered yet, the list into which its result goes.
+        self._owed: deque[list[Any]] = deque()
+        numbers = (os.getpid(), theirs.fileno(), descriptors[0])
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", _START, *map(str, (*numbers, *sys.path))],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno(), *descriptors],
+                env=os.environ | _ONE_THREAD,
+            )
+
+    def send(self, task: Any) -> Callable[[], Any]:
+        """Return a function that waits for the result."""
+        box: list[Any] = []
+
+        def result() -> Any:
+            while not box:
+                received = self.pipe.recv()
+                self._owed.popleft().append(received)
+            if isinstance(box[0], Failure):
+                raise box[0]
+            return box[0]
+
+        self.pipe.send(task)
+        self._owed.append(box)
+        return result
+
+
 class Workers(Generic[Task, Result]):
     """Each of `count` processes gets its own copy of `work`. With none, the caller does it."""
 
     def __init__(self, work: Callable[[Task], Result], count: int) -> None:
         self.work = work
-        self.pipes: list[Connection] = []
-        self.processes = []
-        context = multiprocessing.get_context("spawn")
-        # Children inherit the mask, so no signal can hit one while it starts.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        self._workers: list[_Worker] = []
+        if not count:
+            return
         try:
-            for _ in range(count):
-                resource_tracker.ensure_running()  # Its start unblocks some of them.
-                signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-                ours, theirs = context.Pipe()
-                process = context.Process(
-                    target=_serve, args=(work, theirs, os.getpid()), daemon=True
-                )
-                process.start()
-                theirs.close()
-                self.pipes.append(ours)
-                self.processes.append(process)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            with parcel(work) as descriptors:
+                # Children inherit the mask, so no signal can hit one, even while it starts.
+                mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*STOP_SIGNALS, signal.SIGHUP})
+                try:
+                    self._workers.extend(_Worker(descriptors) for _ in range(count))
+                finally:
+                    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, OSError | MemoryError) or not isinstance(error, Exception):
+                raise
+            raise _cannot_travel(error) from None
 
     def map(self, tasks: Iterable[Task]) -> Iterator[Result]:
         """Results in order. A task is sent only once the one `TASKS_PER_WORKER` rounds before it
         has been handled by the caller, so the two may use the same memory.
+
+        The thread that runs one map may run another between two results.
         """
-        if not self.pipes:
+        if not self._workers:
             yield from map(self.work, tasks)
             return
-        waiting: deque[Connection] = deque()
+        waiting: deque[Callable[[], Result]] = deque()
         try:
-            for pipe, task in zip(cycle(self.pipes), tasks):
-                pipe.send(task)
-                waiting.append(pipe)
-                if len(waiting) == TASKS_PER_WORKER * len(self.pipes):
-                    yield _receive(waiting.popleft())
+            for worker, task in zip(cycle(self._workers), tasks):
+                waiting.append(worker.send(task))
+                if len(waiting) == TASKS_PER_WORKER * len(self._workers):
+                    yield waiting.popleft()()
             while waiting:
-                yield _receive(waiting.popleft())
+                yield waiting.popleft()()
         except (EOFError, ConnectionError):
             raise Failure(
                 "A loader process died, most likely for lack of memory. Lower data.workers."
             ) from None
 
+    def kill(self) -> None:
+        """Makes a `map` in another thread fail, so that the thread can be joined before `close`."""
+        for worker in self._workers:
+            worker.process.kill()
+
     def close(self) -> None:
-        for process in self.processes:
-            process.kill()
-        for process in self.processes:
-            process.join(5)
+        self.kill()
+        for worker in self._workers:
+            with suppress(subprocess.TimeoutExpired):
+                worker.process.wait(5)
+            worker.pipe.close()
 
     def __enter__(self) -> Self:
         return self
@@ -92,25 +135,43 @@ class Workers(Generic[Task, Result]):
         self.close()
 
 
-def _receive(pipe: Connection) -> Any:
-    result = pipe.recv()
-    if isinstance(result, Failure):
-        raise result
-    return result
+def _cannot_travel(error: Exception) -> UserError:
+    return UserError(
+        f"Your dataset or transform cannot be sent to a loader process ({error!r}). Let it open "
+        "files and connections on first use, or set data.workers=0."
+    )
 
 
-def _serve(work: Callable[[Any], Any], pipe: Connection, parent: int) -> None:
+def _serve() -> None:
+    parent, pipe_descriptor, parcel_descriptor = map(int, sys.argv[1:4])
     die_with(parent)
-    os.environ["OMP_NUM_THREADS"] = "1"
+    pipe = Connection(pipe_descriptor)
+    tasks: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+
+    # Else the parent, sending a large task, and we, sending a large result, wait for each other.
+    def take_tasks() -> None:
+        try:
+            while True:
+                tasks.put(pipe.recv_bytes())
+        finally:
+            os._exit(0)
+
+    threading.Thread(target=take_tasks, daemon=True).start()
     try:
+        work = unwrap(parcel_descriptor)
+    except Exception as error:
+        work = _always(_cannot_travel(error))
+    with suppress(ConnectionError):
         while True:
-            pipe.send(_attempt(work, pipe.recv()))
-    except (EOFError, ConnectionError):
-        os._exit(0)
+            pipe.send(_attempt(work, tasks.get()))
 
 
-def _attempt(work: Callable[[Any], Any], task: Any) -> Any:
+def _always(failure: Failure) -> Callable[[Any], Failure]:
+    return lambda _: failure
+
+
+def _attempt(work: Callable[[Any], Any], task: bytes) -> Any:
     try:
-        return work(task)
+        return work(pickle.loads(task))
     except Exception as error:
         return as_failure(error)
