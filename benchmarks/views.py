@@ -3,6 +3,7 @@
 import io
 
 import numpy as np
+import simplejpeg
 import torch
 from PIL import Image
 
@@ -26,6 +27,7 @@ def _compare(jpegs: list[bytes], size: int, blur: float, batch: int, repeats: in
         views, Normalise(IMAGENET_MEAN, IMAGENET_STD, hardware.device, hardware.dtype)
     )
     batches = [jpegs[first : first + batch] for first in range(0, len(jpegs), batch)]
+    crops = np.empty((2, batch, size, size, 3), np.uint8)
 
     def lightly() -> None:
         for part in batches:
@@ -36,21 +38,22 @@ def _compare(jpegs: list[bytes], size: int, blur: float, batch: int, repeats: in
     def ours(colour: bool) -> None:
         for part in batches:
             seeds = np.random.default_rng().integers(0, 2**62, (len(part), 2))
-            crops = [
-                cutter.cut(Photo(it), draws)
-                for it, draws in zip(part, cutter.draws(seeds), strict=True)
-            ]
-            for view in range(2):
-                raw = bytearray().join(pair[view].tobytes("raw", "RGB") for pair in crops)
-                pixels = torch.frombuffer(raw, dtype=torch.uint8).view(-1, size, size, 3)
+            for place, (it, draws) in enumerate(zip(part, cutter.draws(seeds), strict=True)):
+                crops[0, place], crops[1, place] = cutter.cut(Photo(it), draws)
+            for view in range(2 * colour):
                 parameters = torch.from_numpy(draw_parameters(views, view, seeds[:, view])).float()
-                if colour:
-                    augment(pixels, parameters)
+                augment(torch.from_numpy(crops[view, : len(part)]), parameters)
+
+    def decoding() -> None:
+        """Whole images to arrays, with no regard to EXIF or colour profiles."""
+        for it in jpegs:
+            simplejpeg.decode_jpeg(it)
 
     works = {
         "lightly": lightly,
         "ours": lambda: ours(True),
         "ours, host's part": lambda: ours(False),
+        "decoding alone": decoding,
     }
     timed = {name: lambda work=work: len(jpegs) / seconds(work) for name, work in works.items()}
     return interleave(timed, repeats + 2, f"images/s at {size} px, fp32")
@@ -63,3 +66,4 @@ def run(inputs: Inputs) -> None:
     rates = _compare(photos, 224, 0.5, 32, inputs.repeats)
     ratio(rates, "ours", "lightly", 2)
     ratio(rates, "ours, host's part", "lightly", 4)
+    ratio(rates, "ours, host's part", "decoding alone", 0.85)

@@ -1,14 +1,17 @@
-"""Image bytes to the upright RGB pixels that a viewer shows."""
+"""Image bytes to an array of the upright RGB pixels that a viewer shows."""
 
 import io
-import warnings
-from contextlib import suppress
-from functools import cache, lru_cache
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms
+from PIL import ExifTags, Image
+from PIL.TiffImagePlugin import TiffImageFile
 
-from dist_ssl.errors import missing_extra
+from dist_ssl.decoding import jpeg
+from dist_ssl.decoding.appearance import as_viewed, has_own_colours
+from dist_ssl.errors import Failure, missing_extra
 
 EXTENSIONS = frozenset(
     "jpg jpeg jpe jfif png webp tif tiff bmp gif avif heic heif ppm pgm pbm".split()  # noqa: SIM905
@@ -27,10 +30,6 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_GREY_STEPS = {"L;2": 85, "L;4": 17}
-
-Image.MAX_IMAGE_PIXELS = MOST_PIXELS
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 class BadImage(Exception):
@@ -47,55 +46,120 @@ def check_size(size: int) -> None:
         raise BadImage("it is over 256 MB")
 
 
+def no_memory_for(name: str) -> Failure:
+    """Not a bad image: which samples a run sees must not depend on the machine."""
+    return Failure(
+        f"There is not enough memory to decode {name}. Give the job more, or run fewer processes "
+        "on this machine (data.workers)."
+    )
+
+
 class Photo:
-    """An image whose upright `size` is known, and whose pixels can be had once."""
+    """An encoded or Pillow image whose upright `size` is known, and whose pixels can be had once.
+
+    Raises BadImage or MemoryError. A Pillow image that is handed in keeps its size and pixels.
+    """
 
     def __init__(self, source: bytes | Image.Image) -> None:
+        self._jpeg: bytes | None = None
+        self._image: Image.Image | None = None
+        self._orientation, self._stored_mode = 1, ""
+        self.format: str | None = "JPEG"
+        if isinstance(source, bytes) and (size := jpeg.size_if_plain(source)):
+            _check_pixels(size)
+            self._jpeg, self._stored_size, self.size = source, size, size
+            return
         self._image = image = _open(source) if isinstance(source, bytes) else source
-        self.format = image.format
-        if image.width * image.height > MOST_PIXELS:
-            raise BadImage("it is over 200 megapixels")
+        self.format, self._stored_size = image.format, image.size
+        _check_pixels(image.size)
         # Read before decoding, which forgets how many bits the file had.
-        tiles = getattr(image, "tile", None)
-        self._stored_mode = str(tiles[0][3]) if self.format == "PNG" and tiles else ""
-        if self.format not in ("JPEG", "MPO"):
-            self._decode()
+        if self.format == "PNG" and (tiles := getattr(image, "tile", None)):
+            self._stored_mode = str(tiles[0][3])
+        if self.format in ("JPEG", "MPO") and isinstance(source, bytes):
+            self._jpeg = source
+        else:
+            _load(image)
         self._orientation = _orientation(image)
         self.size = (image.height, image.width) if self._orientation >= 5 else image.size
 
-    def pixels(self, reduction: float = 1.0) -> Image.Image:
-        """A JPEG comes at 1/2, 1/4 or 1/8 scale if the caller can spare that `reduction`."""
-        image = self._image
-        if reduction >= 2:
-            least = (max(1, int(image.width / reduction)), max(1, int(image.height / reduction)))
-            image.draft(None, least)
-        self._decode()
-        if image.mode != "RGB" or "transparency" in image.info or "icc_profile" in image.info:
-            image = _as_viewed(image, self._stored_mode)
-        return image.transpose(_UPRIGHT[self._orientation]) if self._orientation > 1 else image
+    def array(self, reduction: float = 1.0) -> np.ndarray:
+        """`(H, W, 3)` uint8, which may be read-only.
 
-    def _decode(self) -> None:
-        try:
-            self._image.load()
-        except MemoryError:
-            raise
-        except Exception as error:  # Pillow's decoders raise many kinds.
-            raise BadImage(str(error)) from None
+        A JPEG comes at 1/2, 1/4 or 1/8 scale if the caller can spare that `reduction`.
+        """
+        image = self._image
+        if self._jpeg is not None:
+            scale = jpeg.scale_for(self._stored_size, reduction)
+            array = None
+            if image is None or image.mode != "CMYK":
+                array = jpeg.decode(self._jpeg, self._stored_size, scale)
+            if array is None:
+                image = image or _open(self._jpeg)
+                image.draft(None, (image.width // scale, image.height // scale))
+                _load(image)
+            elif image is None or (self._orientation == 1 and not has_own_colours(image)):
+                return array
+            else:
+                info, image = image.info, Image.fromarray(array)
+                image.info = info
+        assert image is not None
+        with _faults_as_bad_image():
+            image = as_viewed(image, self._stored_mode)
+        if self._orientation > 1:
+            image = image.transpose(_UPRIGHT[self._orientation])
+        return np.asarray(image)
+
+    def pixels(self, reduction: float = 1.0) -> Image.Image:
+        """As `array`, for Pillow."""
+        return Image.fromarray(self.array(reduction))
+
+
+def _check_pixels(size: tuple[int, int]) -> None:
+    if size[0] * size[1] > MOST_PIXELS:
+        raise BadImage("it is over 200 megapixels")
+
+
+@contextmanager
+def _faults_as_bad_image(reason: str | None = None) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow raises many kinds.
+        if "out of memory" in str(error):
+            raise MemoryError from None
+        too_large = isinstance(error, Image.DecompressionBombError)
+        raise BadImage(str(error) if too_large or not reason else reason) from None
 
 
 def _open(content: bytes) -> Image.Image:
+    """As `Image.open`, but without its size guard, which is the calling program's to set."""
     formats: tuple[str, ...] = _FORMATS
     if content[4:8] == b"ftyp" and any(brand in content[8:32] for brand in _HEIC_BRANDS):
         _register_heic()
         formats = ("HEIF",)
-    try:
-        return Image.open(io.BytesIO(content), formats=formats)
-    except Image.DecompressionBombError:
-        raise BadImage("it is over 200 megapixels") from None
-    except MemoryError:
-        raise
-    except Exception:
-        raise BadImage("it is not an image" if content else "it is empty") from None
+    Image.preinit()
+    for name in formats:
+        if name not in Image.OPEN:
+            Image.init()
+        factory, accepts = Image.OPEN[name]
+        with _faults_as_bad_image("it is not an image"):
+            # Text in place of True says why this build of Pillow cannot read the format.
+            if accepts and (verdict := accepts(content[:16])) and not isinstance(verdict, str):
+                return factory(io.BytesIO(content), "")
+    raise BadImage("it is not an image" if content else "it is empty")
+
+
+def _load(image: Image.Image) -> None:
+    with _faults_as_bad_image():
+        # A TIFF consults Pillow's size guard again, unless it is given its memory.
+        if isinstance(image, TiffImageFile) and image.tile and not image.filename:
+            stored_size = (
+                image.tag_v2[ExifTags.Base.ImageWidth],
+                image.tag_v2[ExifTags.Base.ImageLength],
+            )
+            image.im = Image.new(image.mode, stored_size).im
+        image.load()
 
 
 @cache
@@ -116,45 +180,3 @@ def _orientation(image: Image.Image) -> int:
     except Exception:  # Viewers show an image whose EXIF block is broken.
         return 1
     return orientation if orientation in _UPRIGHT else 1
-
-
-def _as_viewed(image: Image.Image, stored_mode: str) -> Image.Image:
-    profile = image.info.get("icc_profile")
-    alpha = _alpha(image, stored_mode)
-    if image.mode.startswith("I"):
-        image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
-    elif image.mode == "F":
-        values = np.nan_to_num(np.asarray(image))
-        scaled = values * 255 / max(1.0, float(values.max()))
-        image = Image.fromarray(np.rint(scaled.clip(0, 255)).astype(np.uint8))
-    elif image.mode == "P" and alpha is not None:
-        image = image.convert("RGBA")
-    if image.mode != "CMYK":
-        image = image.convert("RGB")
-    transform = _to_srgb(profile, image.mode) if profile else None
-    image = transform.apply(image) if transform else image.convert("RGB")
-    image.info.clear()
-    if alpha is None:
-        return image
-    return Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
-
-
-def _alpha(image: Image.Image, stored_mode: str) -> Image.Image | None:
-    if not image.has_transparency_data:
-        return None
-    if image.mode not in ("L", "RGB", "I", "I;16"):
-        return image.convert("RGBA").getchannel("A")
-    # A colour that stands for transparency is given in the file's bits, not the decoded ones.
-    colour = np.array(image.info["transparency"]) * _GREY_STEPS.get(stored_mode, 1)
-    colour = colour >> 8 if stored_mode == "RGB;16B" else colour
-    shown = (np.atleast_3d(np.asarray(image)) != colour).any(axis=2)
-    return Image.fromarray(shown.astype(np.uint8) * 255)
-
-
-@lru_cache(maxsize=32)
-def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    with suppress(OSError, ImageCms.PyCMSError):
-        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        if "sRGB" not in ImageCms.getProfileDescription(source):
-            return ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
-    return None

@@ -13,6 +13,8 @@ from dist_ssl.catalogue.shard_store import ShardStore
 from dist_ssl.catalogue.shards import Shard
 from dist_ssl.console import count_bytes
 from dist_ssl.errors import Failure
+from dist_ssl.loading.own_data import OwnData
+from dist_ssl.loading.pulse import SECONDS_TO_END, Closed
 from dist_ssl.processes.workers import Workers
 from dist_ssl.storage.locations import ShardFault
 
@@ -51,12 +53,14 @@ class FetchAhead:
             for number, shard in enumerate(dataset.shards)
             if not shard.skipped
             and shard.url not in dataset.folders
+            and not isinstance(dataset, OwnData)
             and (workers or shard.needs_cache)
         }
         self._workers = Workers(partial(_prepare, store=store), min(1, workers, len(self._early)))
         self._steps: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._follow, daemon=True)
         if self._early:
-            threading.Thread(target=self._follow, daemon=True).start()
+            self._thread.start()
 
     def reached(self, step: int) -> None:
         if self._early:
@@ -67,6 +71,9 @@ class FetchAhead:
 
     def __exit__(self, *_: object) -> None:
         self._steps.put(None)
+        self._workers.kill()
+        if self._early:
+            self._thread.join(SECONDS_TO_END)
         self._workers.close()
 
     def _follow(self) -> None:
@@ -79,7 +86,7 @@ class FetchAhead:
             new = [self._dataset.shards[number] for number in wanted if number not in held]
             held = set(wanted)
             if done or new:
-                with suppress(Failure):
+                with suppress(Failure, Closed):
                     list(self._workers.map([(done, new)]))
 
 

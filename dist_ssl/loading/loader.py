@@ -1,33 +1,38 @@
-"""Loads planned batches ahead of need, as uint8, through a fixed ring of shared memory."""
+"""Loads planned batches as uint8: ahead of need in workers, or with none, on demand."""
 
-import ctypes
-import multiprocessing
-import os
 import queue
-import shutil
+import shutil as shutil
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass, field
-from itertools import count, islice
+from dataclasses import dataclass, field, replace
+from itertools import count, cycle, islice
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from dist_ssl.catalogue.dataset import Dataset, Sample
-from dist_ssl.console import count_bytes
 from dist_ssl.errors import Failure, UserError
+from dist_ssl.loading.own_data import OwnData
+from dist_ssl.loading.pulse import SECONDS_TO_END, Closed, Pulse
 from dist_ssl.loading.reading import About, Reader
-from dist_ssl.processes.workers import TASKS_PER_WORKER, Workers
+from dist_ssl.loading.ring import Ring, image_bytes, view_shapes
+from dist_ssl.loading.ring import check_shared_memory as check_shared_memory
+from dist_ssl.loading.ring import ring_bytes as ring_bytes
+from dist_ssl.processes.sharing import SHARED_MEMORY as SHARED_MEMORY
+from dist_ssl.processes.workers import Workers
 
-SHARED_MEMORY = "/dev/shm"
-_BLOCK_IMAGES = 256
-_BLOCK_BYTES = 8 * 2**20
 _BYTES_AHEAD = 512 * 2**20
 _MOST_STAND_INS = 64
 _SECONDS_TO_START = 60
+
+Allocate = Callable[[tuple[int, ...]], Any]
+
+
+def empty_pixels(shape: tuple[int, ...]) -> np.ndarray:
+    return np.empty(shape, np.uint8)
 
 
 @dataclass
@@ -51,68 +56,36 @@ class Batch:
 
 
 class _Block(NamedTuple):
-    slot: int
+    # In the ring. With None, the pixels come back with the result.
+    slot: int | None
     samples: list[Sample]
     seeds: np.ndarray
 
 
-def _image_bytes(sizes: list[int]) -> int:
-    return sum(3 * size * size for size in sizes)
-
-
-def _block_images(sizes: list[int], share: int) -> int:
-    """As few blocks to a share as the limits allow, and those of equal size."""
-    most = max(1, min(_BLOCK_IMAGES, _BLOCK_BYTES // _image_bytes(sizes)))
-    return -(-share // -(-share // most))
-
-
-def ring_bytes(sizes: list[int], share: int, workers: int) -> int:
-    return TASKS_PER_WORKER * workers * _block_images(sizes, share) * _image_bytes(sizes)
-
-
-def check_shared_memory(need: int) -> None:
-    if (
-        need
-        and os.path.isdir(SHARED_MEMORY)
-        and need > (free := shutil.disk_usage(SHARED_MEMORY).free)
-    ):
-        raise UserError(
-            f"The loaders of this node need {count_bytes(need)} of shared memory, and "
-            f"{SHARED_MEMORY} has {count_bytes(free)} free. Give the container more (docker run "
-            f"--shm-size={max(1, -(-2 * need // 2**30))}g; in Kubernetes, a memory emptyDir at "
-            f"{SHARED_MEMORY}), or lower data.workers."
-        )
-
-
+@dataclass
 class _Filler:
-    """Fills a slot of the ring. Each worker gets a copy that shares the memory."""
+    """Each worker gets a copy that shares the ring."""
 
-    def __init__(self, reader: Reader, share: int, workers: int) -> None:
-        self.reader = reader
-        self.images = _block_images(reader.cutter.sizes, share)
-        self.slots = max(1, TASKS_PER_WORKER * workers)
-        size = self.slots * self.images * _image_bytes(reader.cutter.sizes)
-        self.ring: Any = multiprocessing.RawArray("B", size) if workers else bytearray(size)
-        self.alive_until: Any = multiprocessing.RawValue("d") if workers else ctypes.c_double()
+    reader: Reader
+    ring: Ring | None
 
-    def beat(self, grace: float = 0.0) -> None:
-        self.alive_until.value = max(self.alive_until.value, time.monotonic() + grace)
-
-    def views(self, slot: int) -> list[np.ndarray]:
-        sizes = self.reader.cutter.sizes
-        memory = np.frombuffer(self.ring, np.uint8).reshape(self.slots, -1)[slot]
-        parts = np.split(
-            memory, np.cumsum([self.images * 3 * size * size for size in sizes[:-1]], dtype=int)
-        )
-        return [part.reshape(-1, size, size, 3) for part, size in zip(parts, sizes, strict=True)]
-
-    def __call__(self, block: _Block) -> list[About]:
-        self.reader.store.storage.beat = self.beat
-        return self.reader.read(block.samples, block.seeds, self.views(block.slot))
+    def __call__(self, block: _Block) -> tuple[list[About], list[np.ndarray]]:
+        count = len(block.samples)
+        if self.ring and block.slot is not None:
+            views = self.ring.views(block.slot, count)
+            return self.reader.read(block.samples, block.seeds, views), []
+        views = list(map(empty_pixels, view_shapes(count, self.reader.cutter.sizes)))
+        return self.reader.read(block.samples, block.seeds, views), views
 
 
 class Loader:
-    """`share` is the most samples in a plan. `allocate` makes an empty uint8 array or tensor."""
+    """`share` is the most samples in a plan. `allocate` makes an empty uint8 array or tensor.
+    `reached` is told the number of each plan that is asked for.
+
+    A user's code seeds the random generators of the process that runs it. With workers, that is
+    never this one. With none, it runs only between `next` and the end of that future, and the
+    generators are put back: wait for the future before drawing from them.
+    """
 
     def __init__(
         self,
@@ -121,26 +94,35 @@ class Loader:
         reader: Reader,
         share: int,
         workers: int,
-        allocate: Callable[[tuple[int, ...]], Any] = lambda shape: np.empty(shape, np.uint8),
+        allocate: Allocate = empty_pixels,
+        reached: Callable[[int], None] = lambda _: None,
     ) -> None:
-        self.dataset, self.reader, self.allocate = dataset, reader, allocate
-        self._filler = _Filler(reader, share, workers)
-        self._workers = Workers(self._filler, workers)
-        self._filler.beat(_SECONDS_TO_START * bool(workers))
+        if isinstance(dataset, OwnData):
+            reader = replace(reader, items=dataset.items)
+        self.dataset, self.workers = dataset, workers
+        self._reader, self._allocate, self._reached = reader, allocate, reached
+        self._numbers, self._pulse = count(), Pulse()
+        reader.store.storage.beat = self._pulse.beat
+        ring = Ring(reader.cutter.sizes, share, workers) if workers else None
+        self._workers = Workers(_Filler(reader, ring), workers)
+        self._pulse.beat(_SECONDS_TO_START * bool(workers))
+        batches = self._through_ring(plans, ring) if ring else map(self._in_place, plans)
+        # Even with no workers, a thread reads, so that the caller can vote and heed signals.
         self._requests: queue.SimpleQueue[Future[Batch] | None] = queue.SimpleQueue()
-        threading.Thread(target=self._serve, args=(self._batches(plans),), daemon=True).start()
-        # With no workers, loading beside the step would only fight it for the interpreter.
-        fits = _BYTES_AHEAD // (share * _image_bytes(reader.cutter.sizes))
+        self._thread = threading.Thread(target=self._serve, args=(batches,), daemon=True)
+        self._thread.start()
+        fits = _BYTES_AHEAD // (share * image_bytes(reader.cutter.sizes))
         self._ahead = deque(self._request() for _ in range(min(3, max(1, fits)) * bool(workers)))
 
     def next(self) -> Future[Batch]:
-        self._filler.beat()
+        self._pulse.beat()
+        self._reached(next(self._numbers))
         self._ahead.append(self._request())
         return self._ahead.popleft()
 
     def check_alive(self, timeout: float) -> None:
         """Fetching and indexing count as progress, however long they take."""
-        if time.monotonic() > self._filler.alive_until.value + timeout:
+        if time.monotonic() > self._pulse.alive_until + timeout:
             raise Failure(
                 f"Loading data has made no progress for {timeout:g} s (train.timeout). "
                 "Check the file system that holds it."
@@ -150,8 +132,12 @@ class Loader:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._pulse.closed = True
         self._requests.put(None)
+        self._workers.kill()
+        self._thread.join(SECONDS_TO_END)
         self._workers.close()
+        self._ahead.clear()
 
     def _request(self) -> Future[Batch]:
         future: Future[Batch] = Future()
@@ -161,43 +147,45 @@ class Loader:
     def _serve(self, batches: Iterator[Batch]) -> None:
         while (future := self._requests.get()) is not None:
             try:
-                future.set_result(next(batches))
+                future.set_result(self._replace_bad(next(batches)))
+            except Closed:
+                future.cancel()
             except Exception as error:
                 future.set_exception(error)
 
-    def _batches(self, plans: Iterable[Plan]) -> Iterator[Batch]:
+    def _empty(self, plan: Plan) -> Batch:
+        shapes = view_shapes(len(plan.indices), self._reader.cutter.sizes)
+        return Batch(plan, list(map(self._allocate, shapes)))
+
+    def _in_place(self, plan: Plan) -> Batch:
+        batch = self._empty(plan)
+        views = list(map(np.asarray, batch.pixels))
+        batch.abouts = self._reader.read(self.dataset.samples(plan.indices), plan.seeds, views)
+        if plan.rows is not None:
+            _place(batch, 0, [view.copy() for view in views])
+        return batch
+
+    def _through_ring(self, plans: Iterable[Plan], ring: Ring) -> Iterator[Batch]:
         sent: deque[tuple[Plan, int, int]] = deque()
-        sizes = self.reader.cutter.sizes
-        for abouts in self._workers.map(self._blocks(plans, sent)):
+
+        def blocks() -> Iterator[_Block]:
+            slots = cycle(range(ring.slots))
+            for plan in plans:
+                for first in range(0, max(1, len(plan.indices)), ring.images):
+                    slot, part = next(slots), slice(first, first + ring.images)
+                    sent.append((plan, first, slot))
+                    yield _Block(slot, self.dataset.samples(plan.indices[part]), plan.seeds[part])
+
+        for abouts, _ in self._workers.map(blocks()):
             plan, first, slot = sent.popleft()
             if first == 0:
-                shapes = [(len(plan.indices), size, size, 3) for size in sizes]
-                batch = Batch(plan, [self.allocate(shape) for shape in shapes])
-            self._place(batch, first, [view[: len(abouts)] for view in self._filler.views(slot)])
+                batch = self._empty(plan)
+            _place(batch, first, ring.views(slot, len(abouts)))
             batch.abouts += abouts
             if len(batch.abouts) == len(plan.indices):
-                self._replace_bad(batch)
                 yield batch
 
-    def _blocks(
-        self, plans: Iterable[Plan], sent: deque[tuple[Plan, int, int]]
-    ) -> Iterator[_Block]:
-        numbers = count()
-        for plan in plans:
-            for first in range(0, max(1, len(plan.indices)), self._filler.images):
-                slot = next(numbers) % self._filler.slots
-                part = slice(first, first + self._filler.images)
-                sent.append((plan, first, slot))
-                yield _Block(slot, self.dataset.samples(plan.indices[part]), plan.seeds[part])
-
-    def _place(self, batch: Batch, first: int, views: list[np.ndarray]) -> None:
-        for number, (target, view) in enumerate(zip(batch.pixels, views, strict=True)):
-            part = slice(first, first + len(view))
-            np.asarray(target)[
-                part if batch.plan.rows is None else batch.plan.rows[number][part]
-            ] = view
-
-    def _replace_bad(self, batch: Batch) -> None:
+    def _replace_bad(self, batch: Batch) -> Batch:
         plan = batch.plan
         for place, about in enumerate(batch.abouts):
             if about.fault is None:
@@ -205,11 +193,10 @@ class Loader:
             batch.faults[int(plan.indices[place])] = about.fault
             if plan.stand_ins is None:
                 continue
-            views = [np.empty((1, size, size, 3), np.uint8) for size in self.reader.cutter.sizes]
-            self.reader.store.storage.beat = self._filler.beat
             for index in islice(plan.stand_ins(int(plan.indices[place])), _MOST_STAND_INS):
                 samples = self.dataset.samples(np.array([index]))
-                (other,) = self.reader.read(samples, plan.seeds[place : place + 1], views)
+                block = _Block(None, samples, plan.seeds[place : place + 1])
+                (([other], views),) = self._workers.map([block])
                 if other.fault is None:
                     break
                 batch.faults[index] = other.fault
@@ -218,5 +205,13 @@ class Loader:
                     f"{about.fault}. None of {_MOST_STAND_INS} other samples can be read either, "
                     "far more than the 1% that a run may replace. Check the data."
                 )
-            self._place(batch, place, views)
+            _place(batch, place, views)
             batch.abouts[place] = other
+        return batch
+
+
+def _place(batch: Batch, first: int, views: list[np.ndarray]) -> None:
+    rows = batch.plan.rows
+    for number, (target, view) in enumerate(zip(batch.pixels, views, strict=True)):
+        part = slice(first, first + len(view))
+        np.asarray(target)[part if rows is None else rows[number][part]] = view

@@ -4,6 +4,7 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,10 +15,14 @@ from dist_ssl.catalogue import tars
 from dist_ssl.catalogue.dataset import Sample, TarSample
 from dist_ssl.catalogue.shard_store import ShardStore
 from dist_ssl.catalogue.shards import shard_error
-from dist_ssl.decoding.images import BadImage, Photo
+from dist_ssl.decoding.given import open_given
+from dist_ssl.decoding.images import BadImage, Photo, no_memory_for
 from dist_ssl.errors import UserError
+from dist_ssl.loading.own_data import OwnSample, get_item, plain_label
+from dist_ssl.randomness import Purpose, mix
 from dist_ssl.storage.locations import ShardFault
-from dist_ssl.views.geometry import Cutter
+from dist_ssl.views.geometry import Cutter, Source
+from dist_ssl.views.user_code import kept_generators
 
 
 class About(NamedTuple):
@@ -31,39 +36,66 @@ class About(NamedTuple):
     fault: str | None = None
 
 
+# Takes a sample's place in the block, its description, and a way to open it.
+_Cut = Callable[[int, About, Callable[[], Source]], None]
+
+
 @dataclass
 class Reader:
     store: ShardStore
     cutter: Cutter
     describe: bool = False
     label_field: str | None = None
+    # A user's own data set, if the samples are its.
+    items: Any = None
 
     def read(
         self, samples: Sequence[Sample], seeds: np.ndarray, pixels: Sequence[np.ndarray]
     ) -> list[About]:
         """Write each sample's views into `pixels`, one `(N, S, S, 3)` uint8 array for each view."""
-        draws = self.cutter.draws(seeds)
+        draws, beat = self.cutter.draws(seeds), self.store.storage.beat
         abouts = [About("")] * len(samples)
-        flat = [array.reshape(-1).data for array in pixels]
 
-        def decode(place: int, about: About, content: Callable[[], bytes]) -> None:
-            self.store.storage.beat()
+        def cut(place: int, about: About, source: Callable[[], Source]) -> None:
+            beat()
             abouts[place] = about
             try:
-                views = self.cutter.cut(Photo(content()), draws[place])
+                views = self.cutter.cut(source(), draws[place])
             except BadImage as reason:
                 abouts[place] = about._replace(fault=f"{_name(samples[place], about)}: {reason}")
                 return
-            for target, view in zip(flat, views, strict=True):
-                raw = view.tobytes("raw", "RGB")
-                target[place * len(raw) : (place + 1) * len(raw)] = raw
+            except MemoryError:
+                raise no_memory_for(_name(samples[place], about)) from None
+            for target, view in zip(pixels, views, strict=True):
+                target[place] = view
 
+        seeds_generators = self.items is not None or self.cutter.transform is not None
+        with kept_generators() if seeds_generators else nullcontext():
+            if self.items is None:
+                self._read_stored(samples, cut)
+            else:
+                self._read_own(samples, seeds[:, 0], cut)
+        return abouts
+
+    def _read_own(self, samples: Sequence[Any], seeds: np.ndarray, cut: _Cut) -> None:
+        # In evaluation, all samples come with one seed.
+        seeds = mix(seeds, Purpose.VIEW, np.array([it.number for it in samples], np.int64))
+        for place, (it, seed) in enumerate(zip(samples, seeds.tolist(), strict=True)):
+            image, label = get_item(self.items, it, seed)
+            about = About(str(it.number))
+            if self.describe:
+                about = _with_label(about, plain_label(label, it))
+            cut(place, about, partial(open_given, image, it.name))
+
+    def _read_stored(self, samples: Sequence[Sample], cut: _Cut) -> None:
         by_shard: dict[str, list[tuple[int, TarSample]]] = defaultdict(list)
         for place, it in enumerate(samples):
             if isinstance(it, TarSample):
                 by_shard[it.shard.url].append((place, it))
             else:
-                decode(place, About(it.key, it.path, it.label, it.class_name), it.read)
+                cut(
+                    place, About(it.key, it.path, it.label, it.class_name), partial(_photo, it.read)
+                )
         # Workers begin at different shards, and so share the work of fetching and indexing.
         groups = list(by_shard.values())
         first = os.getpid() % max(1, len(groups))
@@ -73,10 +105,9 @@ class Reader:
                 with self.store.open(shard) as (descriptor, table):
                     for place, it in group:
                         about = self._about(it, descriptor, table)
-                        decode(place, about, partial(table.read_image, descriptor, it.row))
+                        cut(place, about, partial(_photo, table.read_image, descriptor, it.row))
             except ShardFault as fault:
                 raise shard_error([(shard, str(fault))], self.store.settings.skip_shards) from None
-        return abouts
 
     def _about(self, sample: TarSample, descriptor: int, table: tars.Table) -> About:
         about = About(table.keys[sample.row])
@@ -100,13 +131,21 @@ class Reader:
                 f"eval.label_field: {self.label_field} of {_name(sample, about)} must be one "
                 "number or name."
             )
-        if value is None:
-            return about
-        text = str(value).removesuffix(".0")
-        if text.removeprefix("-").isdecimal() and len(text) < 19:
-            # Data sets mark unlabelled samples with a negative number.
-            return about._replace(label=int(text)) if int(text) >= 0 else about
-        return about._replace(class_name=str(value))
+        return _with_label(about, value)
+
+
+def _photo(read: Callable[..., bytes], *where: int) -> Photo:
+    return Photo(read(*where))
+
+
+def _with_label(about: About, value: Any) -> About:
+    if value is None:
+        return about
+    text = str(value).removesuffix(".0")
+    if text.removeprefix("-").isdecimal() and len(text) < 19:
+        # Data sets mark unlabelled samples with a negative number.
+        return about._replace(label=int(text)) if int(text) >= 0 else about
+    return about._replace(class_name=str(value))
 
 
 def _field(fields: Any, name: str) -> Any:
@@ -117,7 +156,9 @@ def _field(fields: Any, name: str) -> Any:
     return fields
 
 
-def _name(sample: Sample, about: About) -> str:
+def _name(sample: Sample | OwnSample, about: About) -> str:
+    if isinstance(sample, OwnSample):
+        return sample.name
     if isinstance(sample, TarSample):
         return f"{about.path or about.key} in {sample.shard.name}"
     return os.path.join(sample.root, sample.path)

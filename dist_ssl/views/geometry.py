@@ -1,7 +1,6 @@
-"""Crops, flips and turns of one image."""
+"""Crops, flips and turns of one image. Images and views are `(H, W, 3)` uint8 arrays."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -9,23 +8,28 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from dist_ssl.config.schema import Views
-from dist_ssl.randomness import Purpose, uniforms
+from dist_ssl.randomness import Purpose, mix, uniforms
+from dist_ssl.views.user_code import Transform, apply_transform
 
 BILINEAR = Image.Resampling.BILINEAR
 _TRIES = 10
 _WIDEST = 4 / 3
-_TURNS = (None, Image.Transpose.ROTATE_90, Image.Transpose.ROTATE_180, Image.Transpose.ROTATE_270)
 _LARGEST_SIZE_WITHOUT_MARGIN = 64
 _LARGEST_SIZE_FOR_PILLOW = 64
 _LONGEST_STRIP = 32
 
 Box = tuple[int, int, int, int]
+# Box, size and whether it is mirrored. Plain tuples, since small images feel each microsecond.
+_Crop = tuple[Box, int, bool]
+# For one view: draws for its box, mirrored, upside down, quarter turns, and the transform's seed.
+_Draws = tuple[list[float], bool, bool, int, int]
 
 
 class Source(Protocol):
     size: tuple[int, int]
 
-    def pixels(self, reduction: float = 1.0) -> Image.Image: ...
+    def array(self, reduction: float = 1.0) -> np.ndarray:
+        """The image, which may come up to `reduction` times smaller than `size`."""
 
 
 class Cutter(Protocol):
@@ -34,18 +38,22 @@ class Cutter(Protocol):
     @property
     def sizes(self) -> list[int]: ...
 
+    @property
+    def transform(self) -> Transform | None:
+        """A user's code that `cut` runs, for which it seeds the process's random generators."""
+
     def draws(self, seeds: np.ndarray) -> list[Any]:
         """`(N, views)` seeds to the random numbers of each of N images."""
 
-    def cut(self, source: Source, draws: Any) -> list[Image.Image]:
-        """One RGB or RGBX image for each view."""
+    def cut(self, source: Source, draws: Any) -> list[np.ndarray]:
+        """One array for each view, which may be read-only."""
 
 
 def crop_box(width: int, height: int, scale: tuple[float, float], draws: list[float]) -> Box:
     """A box with `scale` of the area and an aspect of 3/4 to 4/3, drawn as torchvision does."""
-    for area_draw, aspect_draw in zip(draws[2::2], draws[3::2], strict=True):
-        area = width * height * (scale[0] + (scale[1] - scale[0]) * area_draw)
-        aspect = _WIDEST ** (2 * aspect_draw - 1)
+    for first in range(2, len(draws), 2):
+        area = width * height * (scale[0] + (scale[1] - scale[0]) * draws[first])
+        aspect = _WIDEST ** (2 * draws[first + 1] - 1)
         across, down = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
         if 0 < across <= width and 0 < down <= height:
             left, top = int(draws[0] * (width - across + 1)), int(draws[1] * (height - down + 1))
@@ -56,69 +64,83 @@ def crop_box(width: int, height: int, scale: tuple[float, float], draws: list[fl
     return left, top, left + across, top + down
 
 
-def _resize(image: Image.Image, boxes: list[Box], sizes: list[int]) -> Iterator[Image.Image]:
-    for box, size in zip(boxes, sizes, strict=True):
-        yield image.resize((size, size), BILINEAR, box)
+def _resize(image: np.ndarray, crops: list[_Crop]) -> list[np.ndarray]:
+    """The filter also takes in the pixels just outside a box."""
+    whole, views = Image.frombytes("RGB", image.shape[1::-1], np.ascontiguousarray(image).data), []
+    for box, size, mirrored in crops:
+        view = whole.resize((size, size), BILINEAR, box)
+        view = view.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if mirrored else view
+        views.append(np.ndarray((size, size, 3), np.uint8, view.tobytes()))
+    return views
 
 
-def _resize_with_torch(
-    image: Image.Image, boxes: list[Box], sizes: list[int]
-) -> Iterator[Image.Image]:
+def _resize_with_torch(image: np.ndarray, crops: list[_Crop]) -> list[np.ndarray]:
     """The same filter in SIMD: worth torch's import in a worker only for large views."""
     import torch
 
-    for (left, top, right, bottom), size in zip(boxes, sizes, strict=True):
-        # Four bytes to a pixel is the layout of both libraries, so nothing is repacked.
-        raw = bytearray(image.crop((left, top, right, bottom)).tobytes("raw", "RGBX"))
-        crop = torch.frombuffer(raw, dtype=torch.uint8).view(1, bottom - top, right - left, 4)
-        view = torch.nn.functional.interpolate(
-            crop.permute(0, 3, 1, 2), size, mode="bilinear", antialias=True
-        )
-        yield Image.frombuffer(
-            "RGBX", (size, size), view.permute(0, 2, 3, 1).contiguous().numpy(), "raw", "RGBX", 0, 1
-        )
+    views = []
+    for (left, top, right, bottom), size, mirrored in crops:
+        # Only packed rows, channels last, take the quick path.
+        crop = torch.from_numpy(image[None, top:bottom, left:right].copy().transpose(0, 3, 1, 2))
+        view = torch.nn.functional.interpolate(crop, (size, size), mode="bilinear", antialias=True)
+        views.append((view.flip(3) if mirrored else view).numpy()[0].transpose(1, 2, 0))
+    return views
+
+
+def _turn(view: np.ndarray, quarters: int) -> np.ndarray:
+    # numpy moves a pixel much faster as one item than as three.
+    pixels = np.ascontiguousarray(view).view(f"V{view.shape[2] * view.itemsize}")
+    return np.rot90(pixels, quarters).copy().view(view.dtype)
 
 
 class RandomCrops:
-    """The training views."""
+    """The training views. `transform` is `views.transform`, resolved."""
 
-    def __init__(self, views: Views) -> None:
-        self.views = views
+    def __init__(self, views: Views, transform: Transform | None = None) -> None:
+        self.views, self.transform = views, transform
         self.sizes = views.sizes
         small = (views.small_min_scale, views.min_scale)
         self.scales = [(views.min_scale, 1.0)] * 2 + [small] * views.small_crops
+        self._resize = _resize_with_torch if views.size > _LARGEST_SIZE_FOR_PILLOW else _resize
 
     def draws(self, seeds: np.ndarray) -> list[Any]:
-        count = 5 + 2 * _TRIES
-        return uniforms(seeds.ravel(), Purpose.CROP, count).reshape(*seeds.shape, count).tolist()
-
-    def cut(self, source: Source, draws: list[list[float]]) -> list[Image.Image]:
-        width, height = source.size
-        boxes = [
-            crop_box(width, height, scale, own[3:])
-            for scale, own in zip(self.scales, draws, strict=True)
-        ]
-        spare = min(
-            min(right - left, bottom - top) / size
-            for (left, top, right, bottom), size in zip(boxes, self.sizes, strict=True)
+        draws = uniforms(seeds.ravel(), Purpose.CROP, 5 + 2 * _TRIES)
+        views = list(
+            zip(
+                draws[:, 3:].tolist(),
+                (draws[:, 0] < self.views.flip).tolist(),
+                (draws[:, 1] < self.views.vertical_flip).tolist(),
+                (4 * draws[:, 2] * self.views.quarter_turns).astype(int).tolist(),
+                mix(seeds.ravel(), Purpose.CROP).tolist(),
+                strict=True,
+            )
         )
-        image = source.pixels(spare)
-        across, down = image.width / width, image.height / height
-        boxes = [
-            (round(left * across), round(top * down), round(right * across), round(bottom * down))
-            for left, top, right, bottom in boxes
-        ]
-        resize = _resize_with_torch if self.sizes[0] > _LARGEST_SIZE_FOR_PILLOW else _resize
-        return list(map(self._orient, resize(image, boxes, self.sizes), draws))
+        count = len(self.sizes)
+        return [views[first : first + count] for first in range(0, len(views), count)]
 
-    def _orient(self, view: Image.Image, draws: list[float]) -> Image.Image:
-        if draws[0] < self.views.flip:
-            view = view.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-        if draws[1] < self.views.vertical_flip:
-            view = view.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
-        if self.views.quarter_turns and (turn := _TURNS[int(4 * draws[2])]) is not None:
-            view = view.transpose(turn)
-        return view
+    def cut(self, source: Source, draws: list[_Draws]) -> list[np.ndarray]:
+        width, height = source.size
+        crops, spare = [], math.inf
+        for scale, size, own in zip(self.scales, self.sizes, draws, strict=True):
+            left, top, right, bottom = box = crop_box(width, height, scale, own[0])
+            spare = min(spare, (right - left) / size, (bottom - top) / size)
+            crops.append((box, size, own[1]))
+        image = source.array(spare)
+        if image.shape[:2] != (height, width):
+            across, down = image.shape[1] / width, image.shape[0] / height
+            crops = [(_scaled(box, across, down), size, mirrored) for box, size, mirrored in crops]
+        return list(map(self._finish, self._resize(image, crops), draws))
+
+    def _finish(self, view: np.ndarray, draws: _Draws) -> np.ndarray:
+        _, _, upside_down, quarters, seed = draws
+        view = view[::-1] if upside_down else view
+        view = _turn(view, quarters) if quarters else view
+        return view if self.transform is None else apply_transform(self.transform, view, seed)
+
+
+def _scaled(box: Box, across: float, down: float) -> Box:
+    left, top, right, bottom = box
+    return round(left * across), round(top * down), round(right * across), round(bottom * down)
 
 
 @dataclass(frozen=True)
@@ -128,6 +150,7 @@ class CentreCrop:
     size: int
     fit: str = "crop"
     fill: tuple[int, ...] = (0, 0, 0)
+    transform = None
 
     @property
     def sizes(self) -> list[int]:
@@ -140,22 +163,26 @@ class CentreCrop:
     def draws(self, seeds: np.ndarray) -> list[Any]:
         return [None] * len(seeds)
 
-    def cut(self, source: Source, draws: None = None) -> list[Image.Image]:
+    def cut(self, source: Source, draws: None = None) -> list[np.ndarray]:
         # No reduced decoding: features must equal those that users get from a stock pipeline.
-        image = source.pixels()
+        image = source.array()
+        height, width = image.shape[:2]
         if self.fit == "pad":
             across, down = (
-                max(1, round(side * self.size / max(image.size))) for side in image.size
+                max(1, round(side * self.size / max(width, height))) for side in (width, height)
             )
-            image = image.resize((across, down), BILINEAR)
-            return [ImageOps.pad(image, (self.size, self.size), color=self.fill)]
+            whole = Image.fromarray(image).resize((across, down), BILINEAR)
+            return [np.asarray(ImageOps.pad(whole, (self.size, self.size), color=self.fill))]
         # Enlarging the whole of a thin strip could take gigabytes.
-        if max(image.size) > (longest := _LONGEST_STRIP * min(image.size)):
-            image = _centre(image, min(image.width, longest), min(image.height, longest))
-        across, down = (side * self.short_side // min(image.size) for side in image.size)
-        return [_centre(image.resize((across, down), BILINEAR), self.size, self.size)]
+        shortest = min(width, height)
+        width, height = (min(side, _LONGEST_STRIP * shortest) for side in (width, height))
+        image = _centre(image, width, height)
+        across, down = (side * self.short_side // shortest for side in (width, height))
+        if (across, down) != (width, height):
+            image = np.asarray(Image.fromarray(image).resize((across, down), BILINEAR))
+        return [_centre(image, self.size, self.size)]
 
 
-def _centre(image: Image.Image, across: int, down: int) -> Image.Image:
-    left, top = round((image.width - across) / 2), round((image.height - down) / 2)
-    return image.crop((left, top, left + across, top + down))
+def _centre(image: np.ndarray, across: int, down: int) -> np.ndarray:
+    left, top = round((image.shape[1] - across) / 2), round((image.shape[0] - down) / 2)
+    return image[top : top + down, left : left + across]

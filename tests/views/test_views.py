@@ -9,6 +9,7 @@ from torchvision.transforms.v2 import functional as TF
 
 from dist_ssl.config.schema import Views
 from dist_ssl.decoding.images import Photo
+from dist_ssl.randomness import Purpose, uniforms
 from dist_ssl.views import colour
 from dist_ssl.views.geometry import CentreCrop, RandomCrops, crop_box
 from tests.rigs.files import encode, picture
@@ -81,13 +82,15 @@ def test_a_view_is_a_resized_crop_flipped_and_turned(size):
         RandomCrops(Views(size=size, min_scale=0.3, vertical_flip=0.5, quarter_turns=True)),
         picture(0, (60, 50)),
     )
-    for draws in cutter.draws(np.arange(40).reshape(20, 2)):
-        left, top, right, bottom = crop_box(60, 50, (0.3, 1), draws[0][3:])
+    seeds = np.arange(40).reshape(20, 2)
+    all_numbers = uniforms(seeds[:, 0], Purpose.CROP, 25).tolist()
+    for draws, numbers in zip(cutter.draws(seeds), all_numbers, strict=True):
+        left, top, right, bottom = crop_box(60, 50, (0.3, 1), numbers[3:])
         expected = TF.resized_crop(image, top, left, bottom - top, right - left, [size, size])
-        expected = TF.horizontal_flip(expected) if draws[0][0] < 0.5 else expected
-        expected = TF.vertical_flip(expected) if draws[0][1] < 0.5 else expected
-        expected = np.rot90(expected, int(4 * draws[0][2]))
-        ours = np.asarray(cutter.cut(Photo(encode(image)), draws)[0].convert("RGB"))
+        expected = TF.horizontal_flip(expected) if numbers[0] < 0.5 else expected
+        expected = TF.vertical_flip(expected) if numbers[1] < 0.5 else expected
+        expected = np.rot90(expected, int(4 * numbers[2]))
+        ours = cutter.cut(Photo(encode(image)), draws)[0]
         # At the very edge, ours also filters in the pixels just outside the crop.
         assert np.abs(ours.astype(int) - expected)[1:-1, 1:-1].max() <= 1
 
@@ -117,6 +120,6 @@ def test_padding_keeps_the_whole_image_and_strips_are_cheap():
         and (padded[:12] == (1, 2, 3)).all()
     )
     strip = encode(picture(4, (60000, 1)))
-    assert [CentreCrop(224, fit).cut(Photo(strip))[0].size for fit in ("crop", "pad")] == [
-        (224, 224)
+    assert [CentreCrop(224, fit).cut(Photo(strip))[0].shape for fit in ("crop", "pad")] == [
+        (224, 224, 3)
     ] * 2

@@ -1,0 +1,63 @@
+"""The colours that a viewer shows for a Pillow image: its profile and transparency applied."""
+
+import io
+from contextlib import suppress
+from functools import lru_cache
+
+import numpy as np
+from PIL import Image, ImageCms
+
+_GREY_STEPS = {"L;2": 85, "L;4": 17}
+
+
+def as_viewed(image: Image.Image, stored_mode: str) -> Image.Image:
+    """Any mode to sRGB on white. `stored_mode` is how a PNG file held its pixels."""
+    if image.mode == "RGB" and "transparency" not in image.info and not has_own_colours(image):
+        return image
+    profile = image.info.get("icc_profile")
+    if image.mode in ("La", "RGBa"):  # colours that are multiplied by their alpha
+        image = image.convert(image.mode.upper())
+    alpha = _alpha(image, stored_mode)
+    if image.mode.startswith("I"):
+        image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
+    elif image.mode == "F":
+        values = np.nan_to_num(np.asarray(image))
+        scaled = values * 255 / max(1.0, float(values.max()))
+        image = Image.fromarray(np.rint(scaled.clip(0, 255)).astype(np.uint8))
+    elif image.mode == "P" and alpha is not None:
+        image = image.convert("RGBA")
+    if image.mode != "CMYK":
+        image = image.convert("RGB")
+    transform = _to_srgb(profile, image.mode) if profile else None
+    image = transform.apply(image) if transform else image.convert("RGB")
+    image.info.clear()
+    if alpha is None:
+        return image
+    return Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
+
+
+def has_own_colours(image: Image.Image) -> bool:
+    """Whether it has a profile that changes RGB pixels."""
+    profile = image.info.get("icc_profile")
+    return bool(profile) and _to_srgb(profile, "RGB") is not None
+
+
+def _alpha(image: Image.Image, stored_mode: str) -> Image.Image | None:
+    if not image.has_transparency_data:
+        return None
+    if image.mode not in ("L", "RGB", "I", "I;16"):
+        return image.convert("RGBA").getchannel("A")
+    # A colour that stands for transparency is given in the file's bits, not the decoded ones.
+    colour = np.array(image.info["transparency"]) * _GREY_STEPS.get(stored_mode, 1)
+    colour = colour >> 8 if stored_mode == "RGB;16B" else colour
+    shown = (np.atleast_3d(np.asarray(image)) != colour).any(axis=2)
+    return Image.fromarray(shown.astype(np.uint8) * 255)
+
+
+@lru_cache(maxsize=32)
+def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    with suppress(OSError, ImageCms.PyCMSError):
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        if "sRGB" not in ImageCms.getProfileDescription(source):
+            return ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
+    return None

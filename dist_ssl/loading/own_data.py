@@ -1,0 +1,106 @@
+"""A user's own data set, from Python: anything with `__len__` and `__getitem__`."""
+
+import hashlib
+import operator
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dist_ssl.catalogue.dataset import Dataset
+from dist_ssl.catalogue.shards import Shard
+from dist_ssl.console import say
+from dist_ssl.decoding.given import open_given
+from dist_ssl.decoding.images import BadImage, no_memory_for
+from dist_ssl.errors import UserError
+from dist_ssl.files import digest_of
+from dist_ssl.randomness import mix
+from dist_ssl.views.user_code import call_seeded, kept_generators
+
+LOCATION = "dataset="
+_PROBES = 32
+
+
+class OwnSample(NamedTuple):
+    number: int
+
+    @property
+    def name(self) -> str:
+        return f"dataset[{self.number}]"
+
+
+class OwnData(Dataset):
+    """The user's `items` as one shard. Making one reads a few of them."""
+
+    def __init__(self, items: Any) -> None:
+        if isinstance(items, str | bytes | Mapping) or not (
+            hasattr(items, "__len__") and hasattr(items, "__getitem__")
+        ):
+            raise UserError(
+                f"dataset is a {type(items).__name__}. It must have __len__, and a __getitem__ "
+                "that takes a number and gives an image or (image, label). A path belongs in "
+                "data.train."
+            )
+        with kept_generators():
+            count = call_seeded("len(dataset)", len, items, 0)
+            if not count:
+                raise UserError("dataset is empty.")
+            digest = _digest(items, count)
+        super().__init__([Shard(LOCATION, name="dataset", count=count, digest=digest)])
+        self.items = items
+
+    def samples(self, indices: np.ndarray) -> list[Any]:
+        return list(map(OwnSample, indices.tolist()))
+
+
+def get_item(items: Any, sample: OwnSample, seed: int) -> tuple[Any, Any]:
+    """The image, and the label or None. Seeds the process's random generators."""
+    item = call_seeded(sample.name, items.__getitem__, sample.number, seed)
+    if not isinstance(item, tuple | list):
+        return item, None
+    if len(item) not in (1, 2):
+        raise UserError(
+            f"{sample.name} gives {len(item)} things. It must give an image or (image, label)."
+        )
+    return item[0], item[1] if len(item) == 2 else None
+
+
+def plain_label(label: Any, sample: OwnSample) -> int | str | None:
+    if label is None or isinstance(label, str):
+        return label
+    with suppress(TypeError):
+        return operator.index(label)
+    raise UserError(
+        f"The label of {sample.name} is a {type(label).__name__}. It must be one whole number, "
+        "a name or None."
+    )
+
+
+def _digest(items: Any, count: int) -> str:
+    numbers = np.unique(np.arange(_PROBES) * (count - 1) // (_PROBES - 1)).tolist()
+    first, again = ([_probe(items, OwnSample(it)) for it in numbers] for _ in range(2))
+    if first == again:
+        return digest_of([count, first])
+    # Such content would make every resume look like other data.
+    say(
+        "dataset gives other images each time that it is read, so the run cannot be repeated "
+        "exactly, and a resume checks only its length. Draw from the global generators of "
+        "random, numpy or torch: they are seeded for each sample."
+    )
+    return digest_of([count])
+
+
+def _probe(items: Any, sample: OwnSample) -> list[Any]:
+    try:
+        image, label = get_item(items, sample, int(mix(sample.number)[0]))
+        pixels = open_given(image, sample.name).array()
+    except BadImage:
+        return []
+    except MemoryError:
+        raise no_memory_for(sample.name) from None
+    found = [pixels.shape, hashlib.sha256(np.ascontiguousarray(pixels).data).hexdigest()]
+    # Labels of other kinds matter only to a method that asks for them.
+    with suppress(UserError):
+        found.append(plain_label(label, sample))
+    return found

@@ -1,0 +1,31 @@
+"""Tells a loader that its readers are alive, and tells them when it has closed."""
+
+import struct
+import time
+
+from dist_ssl.processes.sharing import SharedBytes
+
+# A thread that is stuck in a call to the system, as on a dead mount, ends when that returns.
+SECONDS_TO_END = 2
+_SECONDS = struct.Struct("d")
+
+
+class Closed(BaseException):
+    """Unwinds a thread that is still reading when its loader closes. No retry catches it."""
+
+
+class Pulse:
+    """Whoever reads calls `beat` often, in any process. That is also where it learns to give up."""
+
+    def __init__(self) -> None:
+        self.shared, self.closed = SharedBytes(8), False
+
+    @property
+    def alive_until(self) -> float:
+        return _SECONDS.unpack(self.shared.memory)[0]
+
+    def beat(self, grace: float = 0.0) -> None:
+        if self.closed:
+            raise Closed
+        if (until := time.monotonic() + grace) > self.alive_until:
+            self.shared.memory[:] = _SECONDS.pack(until)
