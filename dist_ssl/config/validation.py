@@ -4,6 +4,7 @@ import difflib
 import re
 import reprlib
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -106,7 +107,9 @@ def _validate(section: type[S], tree: Tree, *prefix: str) -> S:
 
 def _shown(value: Any) -> str:
     """Redacted first: a shortened URL would not be known as one."""
-    return _SHORT.repr(redact_tree(value))
+    with suppress(ValueError):
+        return _SHORT.repr(redact_tree(value))
+    return "a number too long to print"
 
 
 def _suggest(key: str, section: type[Section], prefix: tuple[str, ...]) -> str:
