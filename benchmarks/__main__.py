@@ -6,15 +6,16 @@ from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks import batch_norm, collectives, conventions, loss, scale, soak, training, views
+from benchmarks.contenders import Layout
 from benchmarks.inputs import Inputs
+from benchmarks.peers import PATIENCE, PEERS, is_installed
 from tests.rigs.jobs import Job
 
-BESIDE_LIGHTLY = {
+BESIDE_PEERS = {
     "loss": loss.on_cpu,
     "views": views.run,
-    "convnet-32": training.convnet_32,
-    "convnet-224": training.convnet_224,
-    "resnet18": training.resnet18,
+    "resnet18-32": training.resnet18_32,
+    "resnet18-224": training.resnet18_224,
     "ranks": training.two_ranks,
 }
 OTHERS = {
@@ -31,23 +32,43 @@ OTHERS = {
 }
 
 
+def named_layout(text: str) -> tuple[str, str]:
+    name, _, layout = text.partition("=")
+    if name not in ("ours", "bare", *PEERS):
+        raise ValueError(name)
+    return name, str(Layout.parse(layout))
+
+
 def main() -> None:
-    Job.patience = 1800
-    known = BESIDE_LIGHTLY | OTHERS
+    Job.patience = PATIENCE
+    known = BESIDE_PEERS | OTHERS
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("names", nargs="*", help=f"any of: {', '.join(known)}")
     parser.add_argument("--cifar", type=Path, help="CIFAR-10's training images, in class folders")
     parser.add_argument("--photos", type=Path, help="a folder of JPEG photos of ordinary size")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument(
+        "--layout",
+        type=named_layout,
+        action="append",
+        default=[],
+        metavar="NAME=RANKSxTHREADS+WORKERS",
+        help="skip the search for this contender's best layout, as in lightly-train=1x2+1",
+    )
     options = parser.parse_args()
     if unknown := set(options.names) - set(known):
         parser.error(f"no such benchmark: {', '.join(unknown)}")
-    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "lightly"))
+    packages = ", ".join(
+        f"{name} {version(name) if is_installed(name) else 'is absent'}"
+        for name in ("torch", *PEERS)
+    )
     print(f"{platform.machine()}, {os.cpu_count()} cores, {packages}")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["XDG_CACHE_HOME"] = scratch
-        inputs = Inputs(Path(scratch), options.cifar, options.photos, options.repeats)
-        for name in options.names or BESIDE_LIGHTLY:
+        inputs = Inputs(
+            Path(scratch), options.cifar, options.photos, options.repeats, dict(options.layout)
+        )
+        for name in options.names or BESIDE_PEERS:
             print(f"\n## {name}", flush=True)
             known[name](inputs)
 

@@ -1,7 +1,7 @@
 """The images that benchmarks read: the user's if given, else made up."""
 
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import cycle
 from pathlib import Path
@@ -25,6 +25,8 @@ class Inputs:
     cifar_folder: Path | None
     photo_folder: Path | None
     repeats: int
+    # By contender, the layouts that were named, and so need no search.
+    layouts: dict[str, str] = field(default_factory=dict)
 
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))
@@ -39,11 +41,7 @@ class Inputs:
 
     @cached_property
     def small(self) -> ImageSet:
-        return self._packed(self.small_files, 50_000)
-
-    @cached_property
-    def photos(self) -> ImageSet:
-        return self._packed(self.photo_files, 8192)
+        return self.packed(self.small_files, 50_000)
 
     def linked(self, files: list[Path], count: int) -> Path:
         """A folder of `count` images, which repeats `files` as needed."""
@@ -54,7 +52,7 @@ class Inputs:
             link.symlink_to(file.absolute())
         return folder
 
-    def _packed(self, files: list[Path], count: int) -> ImageSet:
+    def packed(self, files: list[Path], count: int) -> ImageSet:
         images = ImageSet(self.linked(files, count), self.new_folder())
         pack(images.folder, images.shards, shard_size=1000, max_side=None)
         return images

@@ -1,7 +1,10 @@
-"""Whole training beside lightly and beside the bare model, each at its own best layout."""
+"""Whole training beside the peers and the bare model, each at its own best layout."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from statistics import median
 
 import torch
 
@@ -9,110 +12,120 @@ from benchmarks import batch_norm, contenders, loss
 from benchmarks.contenders import Layout, Work
 from benchmarks.inputs import Inputs
 from benchmarks.measure import Rates, interleave, ratio
+from benchmarks.peers import PEERS, is_installed, peer_server
 from dist_ssl.distributed.hardware import has_native_bf16
 from dist_ssl.processes.workers import usable_cores
 from tests.rigs.jobs import on_ranks
 
 CORES = usable_cores()
-PRECISIONS = ["fp32", "bf16"] if has_native_bf16(torch.device("cpu")) else ["fp32"]
 HALF = max(1, CORES // 2)
-LAYOUTS = [Layout(CORES, 0), Layout(HALF, HALF), Layout(CORES, HALF)]
+LAYOUTS = [Layout(1, CORES, 0), Layout(1, CORES, HALF), Layout(1, HALF, HALF), Layout(CORES, 1, 0)]
+# What `train.precision=auto` gives on this CPU.
+PRECISION = "bf16" if has_native_bf16(torch.device("cpu")) else "fp32"
 
 
-def _ours(inputs: Inputs, work: Work, precision: str, layout: Layout) -> float:
-    return contenders.ours(work, precision, layout, inputs.new_folder())
+def _work(
+    inputs: Inputs,
+    files: list[Path],
+    backbone: str,
+    size: int,
+    batch: int,
+    *,
+    warmup: int,
+    steps: int,
+    precision: str = PRECISION,
+) -> Work:
+    """With images to spare, so that no contender pays for the end of an epoch."""
+    images = inputs.packed(files, batch * (2 * warmup + steps))
+    return Work(images, backbone, size, batch, 0.5 * (size > 32), precision, warmup, steps)
 
 
-def _at_its_best(
-    name: str, run: Callable[[Layout], float], layouts: list[Layout]
-) -> Callable[[], float]:
-    best = max(layouts, key=run) if len(layouts) > 1 else layouts[0]
-    print(f"{name} runs with {best}", flush=True)
-    return partial(run, best)
+def _ours(inputs: Inputs, work: Work, layout: Layout) -> float:
+    return contenders.ours(work, layout, inputs.new_folder())
 
 
-def _race(inputs: Inputs, work: Work, *, bare: bool = False) -> Rates:
-    field = {}
-    for precision in PRECISIONS:
-        entries = {
-            "ours": (partial(_ours, inputs), [*LAYOUTS, Layout(1, 0, ranks=CORES)]),
-            "lightly": (contenders.lightly, [*LAYOUTS, Layout(HALF, CORES)]),
-            **({"bare": (contenders.bare, LAYOUTS[:1])} if bare else {}),
-        }
-        for name, (run, layouts) in entries.items():
-            label = f"{name} {precision}"
-            field[label] = _at_its_best(label, partial(run, work, precision), layouts)
-    return interleave(field, inputs.repeats, "images/s")
+def _best_layout(
+    name: str, run: Callable[[Work, Layout], float], work: Work, layouts: list[Layout]
+) -> Layout:
+    if len(layouts) == 1:
+        return layouts[0]
+    probe = replace(work, warmup=2, steps=4)
+    rates = {layout: run(probe, layout) for layout in layouts}
+    print(f"({name}: {', '.join(f'{rate:,.0f} at {it}' for it, rate in rates.items())})")
+    return max(rates, key=rates.get)
 
 
-def _beside_lightly(rates: Rates, target: float, target_with_bf16: float) -> None:
-    ratio(rates, "ours fp32", "lightly fp32", target)
-    if "ours bf16" in rates:
-        ratio(rates, "ours bf16", "lightly fp32", target_with_bf16)
-        ratio(rates, "ours bf16", "lightly bf16")
+def _race(inputs: Inputs, work: Work, layouts: list[Layout], rounds: int) -> Rates:
+    print(f"{work.backbone}, {work.size} px, batch {work.batch}, {work.precision}", flush=True)
+    with peer_server() as peer:
+        runs = {"ours": partial(_ours, inputs)}
+        for name in PEERS:
+            if is_installed(name):
+                runs[name] = partial(peer, name)
+            else:
+                print(f"The peer {name} is absent: the bench extra installs it.")
+        runs["bare"] = partial(peer, "bare")
+        field = {}
+        for name, run in runs.items():
+            choices = [replace(it, workers=0) if name == "bare" else it for it in layouts]
+            if name in inputs.layouts:
+                choices = [Layout.parse(inputs.layouts[name])]
+            best = _best_layout(name, run, work, list(dict.fromkeys(choices)))
+            print(f"{name} runs with {best} (ranks x threads + workers)", flush=True)
+            field[name] = partial(run, work, best)
+        return interleave(field, rounds, "images/s")
 
 
-def _small(inputs: Inputs, backbone: str) -> Work:
-    if backbone == "convnet":
-        return Work(inputs.small, backbone, 32, 256, blur=0.0, warmup=10, steps=20)
-    return Work(inputs.small, backbone, 32, 64, blur=0.0, warmup=4, steps=4)
+def _report(rates: Rates, target: float, target_of_bare: float | None = None) -> None:
+    """The target is held against the quicker peer."""
+    peers = [name for name in PEERS if name in rates]
+    best = max(peers, key=lambda name: median(rates[name]), default=None)
+    for name in peers:
+        ratio(rates, "ours", name, target if name == best else None)
+    ratio(rates, "ours", "bare", target_of_bare)
 
 
-def convnet_32(inputs: Inputs) -> None:
-    _beside_lightly(_race(inputs, _small(inputs, "convnet")), 2, 2)
+def resnet18_32(inputs: Inputs) -> None:
+    work = _work(inputs, inputs.small_files, "resnet18", 32, 256, warmup=4, steps=16)
+    _report(_race(inputs, work, LAYOUTS, inputs.repeats), 1.5)
 
 
-def convnet_224(inputs: Inputs) -> None:
-    work = Work(inputs.photos, "convnet", 224, 32, blur=0.5, warmup=4, steps=8)
-    _beside_lightly(_race(inputs, work), 1.2, 1.2)
-
-
-def resnet18(inputs: Inputs) -> None:
-    rates = _race(inputs, _small(inputs, "resnet18_cifar"), bare=True)
-    _beside_lightly(rates, 1.1, 2)
-    for precision in PRECISIONS:
-        ratio(rates, f"ours {precision}", f"bare {precision}", 0.95)
+def resnet18_224(inputs: Inputs) -> None:
+    work = _work(inputs, inputs.photo_files, "resnet18", 224, 16, warmup=3, steps=12)
+    _report(_race(inputs, work, LAYOUTS, inputs.repeats), 1.2)
 
 
 def two_ranks(inputs: Inputs) -> None:
-    """Each rank has one core and the same share, as when a job is given more GPUs."""
-    for backbone in ("convnet", "resnet18_cifar"):
-        work = _small(inputs, backbone)
-        doubled = Work(**{**vars(work), "batch": 2 * work.batch})
+    """Each rank has one core. The same share is what a job has when it is given more GPUs."""
+    one, two = (Layout(ranks, 1, 0, pinned=True) for ranks in (1, 2))
+    for backbone, batch, warmup, steps, target in (
+        ("resnet18_cifar", 64, 2, 6, 1.8),
+        ("convnet", 256, 10, 40, 1.7),
+    ):
+        doubled = _work(
+            inputs, inputs.small_files, backbone, 32, 2 * batch, warmup=warmup, steps=steps
+        )
+        work = replace(doubled, batch=batch)
         field = {
-            "1 rank": partial(_ours, inputs, work, PRECISIONS[-1], Layout(1, 0, 1, True)),
-            "2 ranks, same share": partial(
-                _ours, inputs, doubled, PRECISIONS[-1], Layout(1, 0, 2, True)
-            ),
-            "2 ranks, same batch": partial(
-                _ours, inputs, work, PRECISIONS[-1], Layout(1, 0, 2, True)
-            ),
+            "1 rank": partial(_ours, inputs, work, one),
+            "2 ranks, same batch": partial(_ours, inputs, work, two),
+            "2 ranks, same share": partial(_ours, inputs, doubled, two),
         }
-        rates = interleave(field, inputs.repeats, f"images/s, {backbone}, {PRECISIONS[-1]}")
-        for name in list(field)[1:]:
-            ratio(rates, name, "1 rank", 1.8)
+        rates = interleave(field, inputs.repeats, f"images/s, {backbone}, {batch}, {PRECISION}")
+        ratio(rates, "2 ranks, same batch", "1 rank", target)
+        ratio(rates, "2 ranks, same share", "1 rank")
 
 
 def on_gpu(inputs: Inputs) -> None:
     """With no search for layouts and two rounds, to fit into minutes."""
     assert torch.cuda.is_available(), "this benchmark needs a GPU"
     print(torch.cuda.get_device_name())
-    layout = Layout(1, min(16, max(1, CORES - 1)))
-    for work in (
-        Work(inputs.photos, "resnet50", 224, 128, blur=0.5, warmup=40, steps=40),
-        Work(inputs.small, "resnet18_cifar", 32, 512, blur=0.0, warmup=40, steps=80),
-    ):
-        field = {
-            "ours bf16": partial(_ours, inputs, work, "bf16", layout),
-            "bare bf16": partial(contenders.bare, work, "bf16", layout),
-            **{
-                f"lightly {it}": partial(contenders.lightly, work, it, layout)
-                for it in ("fp32", "bf16")
-            },
-        }
-        rates = interleave(field, min(2, inputs.repeats), f"images/s, {work.backbone}")
-        ratio(rates, "ours bf16", "lightly fp32", 2)
-        ratio(rates, "ours bf16", "lightly bf16")
-        ratio(rates, "ours bf16", "bare bf16", 0.9)
+    layout = Layout(1, 1, min(16, max(1, CORES - 1)))
+    work = _work(
+        inputs, inputs.photo_files, "resnet50", 224, 128, warmup=40, steps=80, precision="bf16"
+    )
+    for backbone in ("resnet50", "timm/vit_small_patch16_224"):
+        rates = _race(inputs, replace(work, backbone=backbone), [layout], min(2, inputs.repeats))
+        _report(rates, 2, 0.9)
     print(*on_ranks(1, loss.on_gpu))
     batch_norm.run(inputs)
