@@ -13,12 +13,13 @@ from torch import nn
 
 from dist_ssl.catalogue.dataset import Dataset, check_same_data, recorded_shards
 from dist_ssl.catalogue.indexing import Search, open_dataset
+from dist_ssl.config.trees import Overrides
 from dist_ssl.console import say
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
 from dist_ssl.evaluation.embedding_folder import EmbeddingFolder, columns
 from dist_ssl.evaluation.features import Block, Extractor, readable_blocks
-from dist_ssl.evaluation.of_run import Overrides, open_extractor
+from dist_ssl.evaluation.of_run import open_extractor
 from dist_ssl.runs import checkpoints
 
 

@@ -1,7 +1,7 @@
 """Runs a backbone over a data set, shared among the ranks."""
 
 import hashlib
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -12,22 +12,20 @@ import torch
 from torch import Tensor, nn
 
 from dist_ssl.catalogue.dataset import Dataset
-from dist_ssl.catalogue.shard_store import ShardStore
 from dist_ssl.config.schema import Config, Data, Train
 from dist_ssl.console import progress, say
 from dist_ssl.distributed.hardware import Hardware, is_out_of_memory
 from dist_ssl.distributed.world import World, finished
 from dist_ssl.errors import UserError
-from dist_ssl.loading.fetch_ahead import FetchAhead
-from dist_ssl.loading.loader import Batch, Loader, Plan, check_shared_memory, ring_bytes
-from dist_ssl.loading.reading import About, Reader
+from dist_ssl.loading.loader import Allocate, Batch, Plan, empty_pixels
+from dist_ssl.loading.opening import Demand, Node, open_loader
+from dist_ssl.loading.reading import About
 from dist_ssl.models.backbones import BackboneSpec
 from dist_ssl.processes.workers import usable_cores
 from dist_ssl.trained.opening import centre_crop
 from dist_ssl.views.colour import Normalise
 
 _MOST_WORKERS = 16
-_IMAGES_WORTH_A_WORKER = 2048
 # Reading features back makes the host wait for a GPU, so it is done for many batches together.
 _BATCHES_TO_A_READ = {"cpu": 1, "cuda": 16}
 
@@ -101,17 +99,10 @@ class Extractor:
         label: str,
         *,
         describe: bool = True,
-        allocate: Callable[[tuple[int, ...]], Any] = lambda shape: np.empty(shape, np.uint8),
+        allocate: Allocate = empty_pixels,
     ) -> Generator[Batch, None, None]:
         """Load this rank's runs of indices. A collective: all ranks must run it to its end."""
-        world, settings = self.world, self.config.data
-        store = ShardStore(settings)
-        reader = Reader(store, self.cutter, describe, self.config.eval.label_field)
-        # A few images are read sooner than a process starts.
-        few = settings.workers == "auto" and sum(map(len, own)) <= _IMAGES_WORTH_A_WORKER
-        workers = 0 if few else min(worker_count(settings, world), len(own) // 2)
-        share = max(map(len, own), default=1) or 1
-        world.on_each(lambda: check_shared_memory(ring_bytes([self.spec.size], share, workers)))
+        world, config = self.world, self.config
         plans = (Plan(np.asarray(it, np.int64), np.zeros((len(it), 1))) for it in own)
 
         def wanted(turn: int) -> list[int]:
@@ -120,17 +111,25 @@ class Extractor:
             goes_on = isinstance(own[-1], range) and dataset.starts[now[-1] + 1] < own[-1].stop
             return [*now, now[-1] + 1] if goes_on else now
 
+        share = max(map(len, own), default=1) or 1
         with (
-            Loader(dataset, plans, reader, share, workers, allocate) as loader,
-            FetchAhead(dataset, store, wanted, workers) as ahead,
+            open_loader(
+                dataset,
+                Demand(plans, share, wanted, total=sum(map(len, own))),
+                self.cutter,
+                config.data,
+                Node(world.local_size, self.hardware.is_cuda, world.on_each),
+                describe=describe,
+                label_field=config.eval.label_field,
+                allocate=allocate,
+            ) as loader,
             progress(label, len(own)) as advance,
         ):
             for turn in range(max(world.gather(len(own)))):
                 if turn >= len(own):
                     world.wait_for(finished(None))
                     continue
-                ahead.reached(turn)
-                check = partial(loader.check_alive, self.config.train.timeout)
+                check = partial(loader.check_alive, config.train.timeout)
                 yield world.wait_for(loader.next(), check=check)
                 advance()
         world.vote()  # For a fault in the work on the last batch.

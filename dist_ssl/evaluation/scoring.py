@@ -8,12 +8,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from dist_ssl.config.schema import Eval
+from dist_ssl.config.trees import Overrides
 from dist_ssl.distributed.collectives import groups
 from dist_ssl.distributed.world import World
 from dist_ssl.evaluation.classes import Unscorable
 from dist_ssl.evaluation.knn import knn_score
 from dist_ssl.evaluation.labelled import Labelled, open_labelled_sets
-from dist_ssl.evaluation.of_run import Overrides, open_extractor
+from dist_ssl.evaluation.of_run import open_extractor
 from dist_ssl.evaluation.probe import Probe
 
 _WITHHELD = 5  # at most one image in this many, of each class

@@ -1,5 +1,6 @@
 """A score is given only when both sets' labels are known to mean the same, and they are apart."""
 
+import copy
 import pickle
 import shutil
 from itertools import product
@@ -15,10 +16,12 @@ from dist_ssl import load_backbone
 from dist_ssl.catalogue.pack import pack
 from dist_ssl.config.loading import build_config
 from dist_ssl.distributed.world import World
+from dist_ssl.errors import UserError
 from dist_ssl.evaluation import knn, probe
 from dist_ssl.evaluation.classes import Labels, Unscorable, match_classes
 from dist_ssl.evaluation.labelled import Labelled, open_labelled_sets
 from dist_ssl.evaluation.scoring import rows_apart, score
+from dist_ssl.models.backbones import ConvNet
 from tests.rigs import files
 from tests.rigs.jobs import on_ranks
 
@@ -146,3 +149,15 @@ def test_k_suits_the_bank_and_is_reported(unbroken, photos, test_photos, capsys)
     assert suited == [200, 18, 5]
     assert scores(World(CPU), unbroken, photos, test_photos, "eval.k=500")["knn_k"] == 90
     assert "k = 90" in capsys.readouterr().err
+
+
+def test_scores_from_a_mapping_and_a_module_that_stays_as_it_was(unbroken, photos, test_photos):
+    module = ConvNet()
+    before = copy.deepcopy(module.state_dict())
+    overrides = {"eval.train": photos, "eval.test": [test_photos], "eval.k": None}
+    found = score(unbroken, overrides, World(CPU), module)
+    assert found == scores(World(CPU), unbroken, photos, test_photos, "eval.k=9")
+    torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
+    assert module.training
+    with pytest.raises(UserError, match="seed is fixed by the run"):
+        score(unbroken, overrides | {"seed": 1}, World(CPU))
