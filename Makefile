@@ -6,7 +6,9 @@ BIN ?= $(VENV)/bin
 RUN := PATH="$(abspath $(BIN)):$$PATH"
 installed = $(if $(filter $(VENV)/bin,$(BIN)),$(VENV)/.installed-$(1))
 
-.PHONY: demo test lint test-cluster bench gpu-check lock
+LOWEST ?= build/lowest
+
+.PHONY: demo test lint test-lowest test-cluster bench gpu-check lock
 
 demo: $(call installed,all)
 	$(RUN) dist-ssl demo
@@ -25,6 +27,18 @@ lint: $(call installed,dev)
 	$(RUN) shellcheck launch/*.sh docker/*.sh tests/*.sh .ci/run
 	$(RUN) kubernetes-validate --strict launch/kubernetes.yaml
 
+# The tests, on the lowest versions that pyproject.toml allows. The tools of the dev extra are
+# the newest that fit those.
+test-lowest: UV = $(LOWEST)/bin/uv
+test-lowest: FOR = --quiet --python $(LOWEST)/bin/python
+test-lowest:
+	test -x $(UV) || { $(PYTHON) -m venv $(LOWEST) && $(LOWEST)/bin/pip install --quiet uv; }
+	$(UV) pip compile $(FOR) --resolution lowest-direct --extra all pyproject.toml \
+		--upgrade --output-file $(LOWEST)/pins.txt
+	$(UV) pip install $(FOR) --constraints $(LOWEST)/pins.txt --editable ".[dev]"
+	@tests/install-rclone.sh "$(abspath $(LOWEST))/bin"
+	PATH="$(abspath $(LOWEST))/bin:$$PATH" python -m pytest -q $(ARGS)
+
 # Needs root, on Debian or Ubuntu.
 test-cluster: $(call installed,dev)
 	@tests/install-programs.sh ip:iproute2 sbatch:slurm-wlm munged:munge buildah debootstrap
@@ -33,8 +47,10 @@ test-cluster: $(call installed,dev)
 bench: $(call installed,bench)
 	$(RUN) python -m benchmarks $(ARGS)
 
+# The most telling checks come first, and each result is printed as it comes, in case time runs out.
+# The benchmark goes on without a peer that is not installed, and says so.
 gpu-check: $(call installed,dev) $(call installed,bench)
-	$(RUN) python -m pytest -q -m cuda tests/training/test_cuda.py
+	$(RUN) python -m pytest -v -m cuda tests/training/test_cuda.py
 	$(RUN) python -m benchmarks gpu $(ARGS)
 
 lock:
