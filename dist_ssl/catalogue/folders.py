@@ -15,7 +15,8 @@ from dist_ssl.catalogue.tars import Names
 from dist_ssl.console import progress
 from dist_ssl.decoding.images import BadImage, check_size, is_image_name
 from dist_ssl.errors import UserError
-from dist_ssl.storage import user_cache
+from dist_ssl.storage import local, user_cache
+from dist_ssl.storage.faults import Absent, FileFault, classify
 
 _PROBE_BYTES = 4096
 _NOT_PHOTOS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
@@ -45,10 +46,10 @@ class FileSample(NamedTuple):
             )
         check_size(self.size)
         try:
-            with open(full_path, "rb") as file:
+            with local.open_file(full_path) as file:
                 return file.read()
-        except (FileNotFoundError, PermissionError) as error:
-            raise BadImage(str(error.strerror)) from None
+        except FileFault as fault:
+            raise BadImage(f"it {fault}") from None
 
 
 @dataclass(frozen=True)
@@ -102,10 +103,10 @@ class ImageFolder:
         checksums = []
         for sample in map(self.sample, rows):
             try:
-                with open(os.path.join(self.root, sample.path), "rb", buffering=0) as file:
+                with local.open_file(os.path.join(self.root, sample.path)) as file:
                     file.seek(max(0, sample.size - _PROBE_BYTES) // 2)
                     checksums.append(zlib.crc32(file.read(_PROBE_BYTES)))
-            except (FileNotFoundError, PermissionError):
+            except FileFault:
                 checksums.append(0)
         return checksums
 
@@ -118,7 +119,9 @@ def holds_many_images(root: str) -> bool:
 def _size_and_date(path: str) -> tuple[int, int]:
     try:
         status = os.stat(path)
-    except FileNotFoundError:
+    except OSError as error:
+        if not isinstance(classify(error), Absent):
+            raise
         return -1, 0
     return status.st_size, status.st_mtime_ns
 
@@ -132,8 +135,18 @@ def _image_paths(root: str, prefix: str, ancestors: tuple[str, ...]) -> Iterator
         for entry in entries:
             if entry.name.startswith(".") or entry.name in _NOT_PHOTOS:
                 continue
-            if entry.is_dir():
+            if _is_folder(entry):
                 if (real := os.path.realpath(entry.path)) not in ancestors:
                     yield from _image_paths(root, f"{prefix}{entry.name}/", (*ancestors, real))
-            elif is_image_name(entry.name) and (entry.is_file() or entry.is_symlink()):
+            elif is_image_name(entry.name) and (entry.is_symlink() or entry.is_file()):
                 yield prefix + entry.name
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError as error:
+        # A link that loops is at most one bad file.
+        if isinstance(classify(error), Absent):
+            return False
+        raise UserError(f"Cannot list {entry.path}: {error.strerror}.") from None

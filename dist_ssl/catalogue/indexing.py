@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Protocol, TypeVar
 
+from dist_ssl.catalogue import other_counts
 from dist_ssl.catalogue.dataset import Dataset, is_named_by, name_shards
 from dist_ssl.catalogue.shard_store import ShardStore
 from dist_ssl.catalogue.shards import Shard, shard_error
@@ -17,7 +18,8 @@ from dist_ssl.console import progress
 from dist_ssl.errors import UserError
 from dist_ssl.processes.workers import Workers, usable_cores
 from dist_ssl.storage import user_cache
-from dist_ssl.storage.locations import ShardFault, beside
+from dist_ssl.storage.faults import FileFault
+from dist_ssl.storage.locations import beside
 
 T = TypeVar("T")
 # Less than this is read sooner than a process starts.
@@ -80,7 +82,9 @@ def _take_in(
         if isinstance(outcome, str):
             faults.append((dataset.shards[number], outcome))
             continue
-        dataset.shards[number] = outcome
+        listed, dataset.shards[number] = dataset.shards[number], outcome
+        if remember and listed.count_is_hearsay and listed.count != outcome.count:
+            other_counts.remember_as_wrong(listed)
         # Other nodes may not share this one's cache folder.
         if remember and _recall(outcome) is None:
             _remember(outcome)
@@ -97,7 +101,8 @@ def _refuse_unless_skipped(faults: list[tuple[Shard, str]], search: Search) -> N
 def _list(search: Search) -> tuple[Dataset, list[int]]:
     """The data set, and the numbers of the shards that must be read before it can be used."""
     store = ShardStore(search.settings)
-    shards, folders = list_shards(search.sources, store.storage)
+    # Work that goes on is held against its record, and may have begun without a forbidden folder.
+    shards, folders = list_shards(search.sources, store.storage, strict=not search.before)
     if not shards:
         raise UserError(f"{', '.join(search.sources)} lists no shards.")
     name_shards(shards)
@@ -112,6 +117,7 @@ def _list(search: Search) -> tuple[Dataset, list[int]]:
             # Its places in the order must stay, whatever has become of the file.
             shard.count, shard.digest = before[number].count, before[number].digest
         elif shard.url not in folders and not (shard.skipped and shard.count is not None):
+            _drop_doubted_count(shard, before.get(number))
             tars.append((shard, before.get(number)))
     look = partial(_look_at, store=store)
     if any(is_url(shard.url) and shard.count is None for shard, _ in tars):
@@ -129,6 +135,14 @@ def _list(search: Search) -> tuple[Dataset, list[int]]:
     if first is not None and not shards[first].digest:
         unread.add(first)
     return Dataset(shards, folders), sorted(unread.union(live) if search.thorough else unread)
+
+
+def _drop_doubted_count(shard: Shard, then: Shard | None) -> None:
+    """Work that goes on keeps the counts that it began with, right or wrong."""
+    if shard.count_is_hearsay and (
+        shard.count != then.count if then else other_counts.is_known_as_wrong(shard)
+    ):
+        shard.count, shard.count_is_hearsay = None, False
 
 
 def _restore_lost(shards: list[Shard], before: list[Shard]) -> list[Shard]:
@@ -150,10 +164,13 @@ def _look_at(pair: tuple[Shard, Shard | None], store: ShardStore) -> str | None:
     """Fill in what can be known without reading the shard. Return its fault, if one shows."""
     shard, then = pair
     same_place = then is not None and then.url == shard.location
-    if not is_url(shard.url) or (shard.count is None and not same_place):
+    costs_nothing = not is_url(shard.url) or (
+        shard.digest is None and store.storage.is_listed(shard.url)
+    )
+    if costs_nothing or (shard.count is None and not same_place):
         try:
             size, stamp = store.size_and_stamp(shard.url)
-        except ShardFault as fault:
+        except FileFault as fault:
             return str(fault)
         if shard.size not in (None, size) and not shard.is_compressed:
             return f"has {size:,} bytes where {shard.size:,} were recorded"
@@ -161,11 +178,15 @@ def _look_at(pair: tuple[Shard, Shard | None], store: ShardStore) -> str | None:
     if shard.digest is None and shard.stamp and (known := _recall(shard)):
         if shard.count in (None, known[0]):
             shard.count, shard.unpacked_size, shard.digest = known
-    elif shard.digest is None and then and same_place and shard.size in (None, then.size):
+    elif shard.digest is None and then and same_place and _agree(shard.size, then.size):
         # A resume needs no second pass: the shard is held against the record when it is read.
-        shard.count, shard.size, shard.digest = then.count, then.size, then.digest
+        shard.count, shard.size, shard.digest = then.count, shard.size or then.size, then.digest
         shard.unpacked_size, shard.stamp = then.unpacked_size, shard.stamp or then.stamp
     return None
+
+
+def _agree(size: int | None, recorded: int | None) -> bool:
+    return size is None or recorded is None or size == recorded
 
 
 def _recall(shard: Shard) -> list | None:
@@ -181,9 +202,10 @@ def _remember(shard: Shard) -> None:
 def _read_all(shards: dict[int, Shard], search: Search, cores: int) -> dict[int, Shard | str]:
     total_bytes = sum(shard.size or 0 for shard in shards.values())
     count = min(cores, len(shards), total_bytes // _BYTES_WORTH_A_WORKER)
+    read = partial(_read, store=ShardStore(search.settings), recount=not search.before)
     results = {}
     with (
-        Workers(partial(_read, store=ShardStore(search.settings)), count * (count > 1)) as workers,
+        Workers(read, count * (count > 1)) as workers,
         progress("Indexing shards", len(shards)) as advance,
     ):
         for number, result in zip(shards, workers.map(shards.values()), strict=True):
@@ -192,7 +214,9 @@ def _read_all(shards: dict[int, Shard], search: Search, cores: int) -> dict[int,
     return results
 
 
-def _read(shard: Shard, store: ShardStore) -> Shard | str:
+def _read(shard: Shard, store: ShardStore, recount: bool) -> Shard | str:
+    if recount and shard.count_is_hearsay:
+        shard = replace(shard, count=None, count_is_hearsay=False)
     try:
         if shard.stamp is None:
             size, stamp = store.size_and_stamp(shard.url)
@@ -201,7 +225,7 @@ def _read(shard: Shard, store: ShardStore) -> Shard | str:
             shard = replace(
                 shard, count=len(table), digest=table.digest, unpacked_size=table.tar_size
             )
-    except ShardFault as fault:
+    except FileFault as fault:
         return str(fault)
     _remember(shard)
     return shard

@@ -1,17 +1,16 @@
-"""Sample counts that come with a data set: our manifest, open_clip's and img2dataset's."""
+"""Our manifest: a list of shards with their counts and digests."""
 
 import json
 import os
-import re
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import quote
 
 from pydantic import BaseModel, NonNegativeInt, TypeAdapter, ValidationError
 
+from dist_ssl.catalogue import other_counts
 from dist_ssl.catalogue.shards import Shard, is_shard_name
 from dist_ssl.config.fields import is_url
 from dist_ssl.errors import UserError
@@ -63,8 +62,12 @@ def read(url: str, storage: Storage) -> list[Shard] | None:
     document = _read_json(url, storage)
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         return None
-    if document.get("version") != VERSION:
+    version = document.get("version")
+    if isinstance(version, int) and version > VERSION:
         raise UserError(f"{url} was written by a newer dist-ssl. Upgrade to read it.")
+    if version != VERSION:
+        found = json.dumps(version)[:40]
+        raise UserError(f"{url} is damaged: version must be the number {VERSION}, not {found}.")
     try:
         entries = TypeAdapter(list[_Entry]).validate_python(document.pop("shards", None))
     except ValidationError as error:
@@ -90,38 +93,13 @@ def with_counts(urls: Sequence[str], storage: Storage) -> list[Shard]:
     """Shards of one folder, with whatever the files beside them say."""
     listed = {without_query(it.url): it for it in read(beside(urls[0], NAME), storage) or []}
     shards = [replace(listed.get(without_query(url), Shard(url)), url=url) for url in urls]
-    if all(shard.count is not None for shard in shards):
-        return shards
-    sizes = _read_json(beside(urls[0], "sizes.json"), storage)
-    for shard in shards:
-        if shard.count is None and isinstance(sizes, dict):
-            shard.count = _as_count(sizes.get(unquote(_file_name(shard.url))))
-    uncounted = [shard for shard in shards if shard.count is None]
-    if uncounted and _successes(uncounted[0].url, storage) is not None:
-        with ThreadPoolExecutor(32) as pool:
-            counts = pool.map(lambda shard: _successes(shard.url, storage), uncounted)
-            for shard, count in zip(uncounted, counts, strict=True):
-                shard.count = count
+    other_counts.fill_in(shards, storage)
     return shards
-
-
-def _file_name(url: str) -> str:
-    return without_query(url).rpartition("/")[2]
-
-
-def _successes(url: str, storage: Storage) -> int | None:
-    stem = re.sub(r"\.(tar|tar\.gz|tgz)$", "", _file_name(url))
-    stats = _read_json(beside(url, f"{stem}_stats.json"), storage)
-    return _as_count(stats.get("successes")) if isinstance(stats, dict) else None
-
-
-def _as_count(value: Any) -> int | None:
-    return int(value) if re.fullmatch(r"[0-9]+", str(value)) else None
 
 
 def _read_json(url: str, storage: Storage) -> Any:
     content = storage.read_if_there(url)
     try:
         return None if content is None else json.loads(content)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{url} is not valid JSON ({error}). Restore it or remove it.") from None

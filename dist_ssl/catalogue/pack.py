@@ -15,7 +15,7 @@ from dist_ssl.catalogue import manifest, tars
 from dist_ssl.catalogue.folders import FileSample, ImageFolder
 from dist_ssl.catalogue.shards import Shard, is_shard_name
 from dist_ssl.console import progress, say
-from dist_ssl.decoding.images import BadImage, Photo
+from dist_ssl.decoding.images import BadImage, Photo, no_memory_for
 from dist_ssl.errors import UserError
 from dist_ssl.files import sync, try_lock, write_atomically
 from dist_ssl.processes.workers import Workers, usable_cores
@@ -108,6 +108,8 @@ def _write_shard(job: _Job) -> tuple[Shard, list[str]]:
                     archive.write({"__key__": f"{key:09d}", **_members(sample, job.max_side)})
                 except BadImage as reason:
                     faults.append(f"{sample.path}: {reason}")
+                except MemoryError:
+                    raise no_memory_for(sample.path) from None
         table = tars.scan(file)
         os.fsync(file.fileno())
     return Shard(str(job.path), count=len(table), size=table.tar_size, digest=table.digest), faults

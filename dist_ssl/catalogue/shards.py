@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from dist_ssl.config.fields import is_url
 from dist_ssl.errors import UserError
 from dist_ssl.redaction import redact_urls
+from dist_ssl.storage.faults import Forbidden
 from dist_ssl.storage.locations import without_query
 
 COMPRESSED = (".tar.gz", ".tgz")
@@ -35,6 +36,8 @@ class Shard:
     # Changes when the file does.
     stamp: str | None = None
     skipped: bool = False
+    # The count is another program's, and may be a little off.
+    count_is_hearsay: bool = False
 
     @property
     def location(self) -> str:
@@ -54,7 +57,9 @@ def shard_error(faults: Sequence[tuple[Shard, str]], skipped: Sequence[str]) -> 
     items = [name if re.fullmatch(r"[\w./-]+", name) else json.dumps(name) for name in names]
     override = f"data.skip_shards=[{','.join(items)}]"
     lines = [f"The shard {shard.location} {fault}." for shard, fault in faults[:20]]
+    forbidden = all(fault.startswith(Forbidden.WORDS) for _, fault in faults)
+    mend = "Use credentials that may read it" if forbidden else "Restore it"
     if len(faults) > 20:
         return UserError("\n".join([*lines, f"So it is with {len(faults) - 20:,} more shards."]))
-    way_out = f"Restore it, or go on without its samples by adding {shlex.quote(override)}"
+    way_out = f"{mend}, or go on without its samples by adding {shlex.quote(override)}"
     return UserError("\n".join([*lines, way_out]))

@@ -21,14 +21,17 @@ MOST_SHARDS = 2_000_000
 
 
 def list_shards(
-    sources: Sequence[str], storage: Storage
+    sources: Sequence[str], storage: Storage, *, strict: bool = True
 ) -> tuple[list[Shard], dict[str, ImageFolder]]:
-    """Shards in listed order, and sorted within a folder or glob. Counts are filled in if given."""
+    """Shards in listed order, and sorted within a folder or glob. Counts are filled in if given.
+
+    Unless `strict`, a glob passes over the sub-folders that are absent or forbidden.
+    """
     found: list[Shard | str] = []
     folders: dict[str, ImageFolder] = {}
     for source in sources:
         for location in _expand_braces(source):
-            found += _list_one(location, storage, folders)
+            found += _list_one(location, storage, folders, strict)
     by_folder: dict[str, list[str]] = defaultdict(list)
     for item in found:
         if isinstance(item, str):
@@ -63,12 +66,14 @@ def _refuse_huge_ranges(source: str) -> None:
 
 
 def _list_one(
-    location: str, storage: Storage, folders: dict[str, ImageFolder]
+    location: str, storage: Storage, folders: dict[str, ImageFolder], strict: bool
 ) -> Sequence[Shard | str]:
     path = without_query(location)
     if glob.has_magic(path) and not os.path.exists(path):
         matches = (
-            storage.glob(location) if is_url(path) else sorted(glob.glob(path, recursive=True))
+            storage.glob(location, strict=strict)
+            if is_url(path)
+            else sorted(glob.glob(path, recursive=True))
         )
         urls = [url for url in matches if is_shard_name(url)]
         if not urls:

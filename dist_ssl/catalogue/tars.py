@@ -16,11 +16,12 @@ from typing import BinaryIO, Self
 import numpy as np
 
 from dist_ssl.decoding.images import MOST_BYTES, BadImage, check_size, is_image_name
-from dist_ssl.storage.locations import ShardFault
+from dist_ssl.storage.faults import FileFault
 
 IMAGE, LABEL, JSON = range(3)
 _PARTS = {"cls": LABEL, "json": JSON}
 _ABSENT = (0, -1, 0)
+_LONGEST_EMPTY_TAR = 2**20
 
 Span = tuple[int, int, int]
 
@@ -62,7 +63,7 @@ class Table:
         check_size(size)
         content = os.pread(descriptor, size, offset)
         if len(content) != size or zlib.crc32(content) != checksum:
-            raise ShardFault("has changed since it was indexed")
+            raise FileFault("has changed since it was indexed")
         return content
 
     def read_image(self, descriptor: int, row: int) -> bytes:
@@ -91,7 +92,7 @@ class Table:
 
 
 def scan(file: BinaryIO, beat: Callable[[], None] = lambda: None) -> Table:
-    """Index an uncompressed tar, calling `beat` as it goes. Raises ShardFault if it is damaged."""
+    """Index an uncompressed tar, calling `beat` as it goes. Raises FileFault if it is damaged."""
     images: list[tuple[str, Span]] = []
     companions: dict[tuple[str, int], list[Span]] = defaultdict(list)
     for name, span in _members(file, beat):
@@ -104,6 +105,16 @@ def scan(file: BinaryIO, beat: Callable[[], None] = lambda: None) -> Table:
     names = Names.of(keys)
     content = names.text.tobytes() + spans[:, :, 1:].astype("<i8").tobytes()
     return Table(names, spans, hashlib.sha256(content).hexdigest()[:24], file.seek(0, os.SEEK_END))
+
+
+def check_start(start: bytes) -> None:
+    """Refuse what is no tar by its first megabytes, before the rest is fetched or unpacked."""
+    try:
+        tarfile.TarInfo.frombuf(start[: tarfile.BLOCKSIZE], "utf-8", "surrogateescape")
+    except tarfile.HeaderError as error:
+        # An empty tar is a few blocks of zeros.
+        if start.strip(b"\0") or len(start) > _LONGEST_EMPTY_TAR:
+            raise FileFault(f"is not a tar file ({error} at its start)") from None
 
 
 def _members(file: BinaryIO, beat: Callable[[], None]) -> list[tuple[str, Span]]:
@@ -126,7 +137,7 @@ def _members(file: BinaryIO, beat: Callable[[], None]) -> list[tuple[str, Span]]
                 members.append((member.name, span))
             end = archive.offset
     except (tarfile.TarError, ValueError) as error:
-        raise ShardFault(f"is cut short, damaged or not a plain tar file ({error})") from None
+        raise FileFault(f"is cut short, damaged or not a plain tar file ({error})") from None
     _check_ending(file, end)
     return members
 
@@ -143,9 +154,9 @@ def _check_ending(file: BinaryIO, end: int) -> None:
     file.seek(end)
     while block := file.read(2**20):
         if block.strip(b"\0"):
-            raise ShardFault(f"is cut short or has a damaged header at byte {end:,}")
+            raise FileFault(f"is cut short or has a damaged header at byte {end:,}")
     if file.tell() < end + tarfile.BLOCKSIZE:
-        raise ShardFault("is cut short: the end-of-archive marker is missing")
+        raise FileFault("is cut short: the end-of-archive marker is missing")
 
 
 def _first_dot_key(stem: str) -> str:
@@ -169,7 +180,7 @@ def _pair_up(
         for part in (LABEL, JSON):
             found = companions.get((stem, part)) or companions.get((key, part)) or [_ABSENT]
             if len(found) not in (1, stems[stem]):
-                raise ShardFault(
+                raise FileFault(
                     f"has {stems[stem]} images and {len(found)} label or JSON files under the "
                     f"name {stem}, so it is unclear which belong together"
                 )

@@ -1,10 +1,10 @@
-"""Paths and URLs, and what can be wrong with the file at one."""
+"""Paths and URLs."""
 
 from urllib.parse import urlsplit
 
+from dist_ssl.storage.faults import FileFault
 
-class ShardFault(Exception):
-    """What is wrong with a shard, as words that follow its name."""
+ShardFault = FileFault
 
 
 def is_http(location: str) -> bool:

@@ -1,9 +1,11 @@
-"""A capped folder of shard copies that all ranks, workers and jobs of a node share.
+"""A capped folder of copies that all ranks, workers and jobs of a node share.
 
 A copy appears by a rename, so it is whole or absent. All locks are `flock`s, which a killed
-process gives up. A download's file is as long as the room that it has reserved.
+process gives up. A download's file is as long as the room that it has reserved. The folder may
+be removed at any time.
 """
 
+import errno
 import fcntl
 import os
 import re
@@ -20,14 +22,16 @@ from dist_ssl.config.schema import Data
 from dist_ssl.console import count_bytes
 from dist_ssl.errors import Failure, UserError
 from dist_ssl.files import try_lock
+from dist_ssl.storage import local
+from dist_ssl.storage.faults import FileFault
 
 _OURS = re.compile(r"[0-9a-f]{24}\.(shard|part)")
 _SHARE_OF_FREE_DISK = 0.9
 _LARGEST_GROWTH = 64 * 2**20
 
 
-class Crowded(Failure):
-    """Other downloads hold the room. Give up ours and try again."""
+class TryAgain(Failure):
+    """Other downloads hold the room, or the folder was removed. Give up ours and start again."""
 
 
 class NodeCache:
@@ -35,41 +39,40 @@ class NodeCache:
         default = Path(tempfile.gettempdir(), f"dist-ssl-cache-{os.getuid()}")
         self.folder = Path(settings.cache_dir or default)
         self.cap = int(settings.cache_size)
-        try:
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            (self.folder / "locks").mkdir(exist_ok=True)
-        except OSError as error:
-            raise UserError(
-                f"Cannot use the shard cache {self.folder}: {error.strerror}. Set data.cache_dir."
-            ) from None
-        # Whoever owns the folder could put any images in it.
-        if not settings.cache_dir and self.folder.lstat().st_uid != os.getuid():
-            raise UserError(f"{self.folder} belongs to another user. Set data.cache_dir.")
+        self._is_default = not settings.cache_dir
+        self._make_folders()
 
     def limit(self) -> int:
-        return self._limit(self._entries())
+        with self._accounts():
+            return self._limit(self._entries())
 
     def too_small(self, need: int) -> UserError:
-        limit = self.limit()
+        limit = self._limit(self._entries())
         way_out = (
             f"Set data.cache_size={-(-need // 10**6)}MB or more"
             if limit == self.cap
             else "Set data.cache_dir to a larger disk"
         )
         return UserError(
-            f"The shard cache {self.folder} needs {count_bytes(need)} and may use "
+            f"The cache {self.folder} needs {count_bytes(need)} and may use "
             f"{count_bytes(limit)}. {way_out}."
         )
 
     def open(self, key: str) -> BinaryIO | None:
         """An open copy stays readable even if it is evicted."""
         try:
-            file = self._path(key).open("rb")
-        except FileNotFoundError:
+            file = local.open_file(str(self._path(key)))
+        except (OSError, FileFault):
             return None
-        with suppress(PermissionError):
+        with suppress(OSError):
             os.utime(file.fileno())
         return file
+
+    def discard(self, key: str, damaged: BinaryIO) -> None:
+        """Remove a copy, unless another process has put a new one in its place."""
+        with suppress(TryAgain), self._accounts():
+            if os.path.samestat(self._path(key).stat(), os.fstat(damaged.fileno())):
+                self._path(key).unlink()
 
     def retire(self, key: str) -> None:
         """Make a copy the first to go, ahead of those that were fetched early and wait."""
@@ -78,7 +81,7 @@ class NodeCache:
 
     @contextmanager
     def sole_fetcher(self, key: str, beat: Callable[[], None]) -> Iterator[None]:
-        with (self.folder / "locks" / key[:3]).open("a") as lock:
+        with self._lock_file(key[:3]) as lock:
             while not try_lock(lock.fileno()):
                 beat()
                 time.sleep(0.05)
@@ -90,20 +93,22 @@ class NodeCache:
         with self._accounts():
             file = path.open("w+b")
             try_lock(file.fileno())
-        with file:
-            try:
-                self.reserve(file, expected_size)
-                yield Part(self, file, expected_size, beat)
-            finally:
-                path.unlink(missing_ok=True)
+        try:
+            self.reserve(file, expected_size)
+            yield Part(self, file, expected_size, beat)
+        finally:
+            with suppress(OSError):
+                path.unlink()
+            with suppress(OSError):
+                file.close()
 
     def publish(self, part: "Part", key: str) -> BinaryIO:
         part.trim()
-        os.fsync(part.file.fileno())
-        reader = open(part.file.name, "rb")  # noqa: SIM115
+        with self.own_faults():
+            os.fsync(part.file.fileno())
         with self._accounts():
             os.replace(part.file.name, self._path(key))
-        return reader
+            return self._path(key).open("rb")
 
     def reserve(self, file: BinaryIO, size: int) -> None:
         """Grow `file` to `size`, evicting what is least recently used."""
@@ -120,16 +125,51 @@ class NodeCache:
                 if (excess > 0 or path.suffix == ".part") and _remove_unless_in_progress(path):
                     excess -= entries[path].st_size
             if excess > 0:
-                raise Crowded
+                raise TryAgain
             file.truncate(size)
+
+    @contextmanager
+    def own_faults(self) -> Iterator[None]:
+        """So that trouble with this disk is not blamed on the server or on the file."""
+        try:
+            yield
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ESTALE):
+                raise TryAgain(f"The cache {self.folder} was removed while in use.") from None
+            raise self._unusable(error.strerror) from None
+
+    def _unusable(self, reason: str | None) -> UserError:
+        return UserError(
+            f"Cannot use the cache {self.folder}: {reason}. Set data.cache_dir to another folder, "
+            "best on a local disk."
+        )
 
     def _path(self, key: str) -> Path:
         return self.folder / f"{key}.shard"
 
+    def _make_folders(self) -> None:
+        try:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            owner = self.folder.lstat().st_uid
+            (self.folder / "locks").mkdir(exist_ok=True)
+        except OSError as error:
+            raise self._unusable(error.strerror) from None
+        # Whoever owns the folder could put any images in it.
+        if self._is_default and owner != os.getuid():
+            raise self._unusable("it belongs to another user")
+
+    def _lock_file(self, name: str) -> BinaryIO:
+        self._make_folders()
+        with self.own_faults():
+            return (self.folder / "locks" / name).open("ab")
+
     @contextmanager
     def _accounts(self) -> Iterator[None]:
-        with (self.folder / "locks" / "accounts").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with self._lock_file("accounts") as lock, self.own_faults():
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            except OSError as error:
+                raise self._unusable(f"its disk has no file locks ({error.strerror})") from None
             yield
 
     def _entries(self) -> dict[Path, os.stat_result]:
@@ -160,28 +200,27 @@ class Part:
         if (length := self.length + len(content)) > self.reserved:
             self.reserved = length + min(_LARGEST_GROWTH, length // 16)
             self.cache.reserve(self.file, self.reserved)
-        self.file.seek(self.length)
+        with self.cache.own_faults():
+            self.file.seek(self.length)
+            self.file.write(content)
+            self.file.flush()
         self.length = length
-        return self.file.write(content)
+        return len(content)
 
     def trim(self) -> None:
-        self.file.truncate(self.length)
+        with self.cache.own_faults():
+            self.file.truncate(self.length)
         self.reserved = self.length
-
-    # fsspec takes an object for a file only if it has these too.
-    def read(self, size: int = -1) -> bytes:
-        return self.file.read(size)
-
-    def tell(self) -> int:
-        return self.length
-
-    def close(self) -> None:
-        pass
 
 
 def _remove_unless_in_progress(path: Path) -> bool:
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        if path.suffix == ".part" and not try_lock(file.fileno()):
-            return False
+    try:
+        if path.suffix == ".part":
+            # On NFS, only a descriptor that is open for writing can take an exclusive lock.
+            with path.open("r+b" if os.access(path, os.W_OK) else "rb") as file:
+                if not try_lock(file.fileno()):
+                    return False
         path.unlink()
+    except FileNotFoundError:
+        pass
     return True

@@ -1,47 +1,62 @@
-"""Local and remote files through fsspec, with retries and a time-out."""
+"""Local and remote files, with retries, a time-out, and errors that name their cause."""
 
-import importlib.util
-import logging
-import shutil
+import glob
+import re
+import threading
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
-import fsspec
+from fsspec.utils import glob_translate
 
 from dist_ssl.config.fields import is_url
 from dist_ssl.config.schema import Data
-from dist_ssl.errors import Failure, UserError, missing_extra
-from dist_ssl.storage.locations import ShardFault, is_http, without_query
+from dist_ssl.console import say
+from dist_ssl.errors import Failure, UserError
+from dist_ssl.storage import local
+from dist_ssl.storage.faults import (
+    Absent,
+    Expired,
+    FileFault,
+    Forbidden,
+    Passing,
+    RateLimited,
+    Stalled,
+    classify,
+)
+from dist_ssl.storage.locations import parent_of, without_query
+from dist_ssl.storage.service import Entry, Service, Stream
 
 T = TypeVar("T")
-_EXTRAS = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "gcs": ("gcsfs", "gcs")}
-_VERSION_FIELDS = ("ETag", "etag", "Last-Modified", "generation", "blob_id", "Content-MD5")
 _RETRIES_OF_A_REFUSAL = 2
 _LONGEST_PAUSE = 30.0
-
-# Their log lines can quote a URL with its token, and we report their errors ourselves.
-logging.getLogger("aiohttp").setLevel(logging.CRITICAL)
-
-
-class Absent(ShardFault):
-    """The file is not there, or not for us."""
+# The hub's limits run for five minutes, and other nodes may use up the next five too.
+_LONGEST_WAIT_FOR_A_LIMIT = 900.0
 
 
-def _no_beat(grace: float = 0.0) -> None:
-    pass
-
-
-@dataclass
 class Storage:
-    settings: Data
-    # Says that work goes on, and may be silent for `grace` more seconds.
-    beat: Callable[..., None] = field(default=_no_beat)
+    """Threads may share one. It keeps the listings that it has seen, and a copy starts afresh."""
+
+    def __init__(self, settings: Data) -> None:
+        self.settings = settings
+        # Says that work goes on, and may be silent for `grace` more seconds. It may raise, to
+        # end the work.
+        self.beat: Callable[..., None] = lambda grace=0.0: None
+        self._services: dict[str, Service] = {}
+        self._listings: dict[str, dict[str, Entry]] = {}
+        self._lock = threading.RLock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Storage, (self.settings,)
 
     def retrying(self, url: str, attempt: Callable[[], T], *, optional: bool = False) -> T:
-        """Raises ShardFault if the file is refused or damaged, Failure if it is out of reach."""
-        tries = 0
+        """Raises FileFault if the file is absent, forbidden or damaged, else Failure.
+
+        An `optional` file is asked for only once if it is absent or forbidden.
+        """
+        tries, waited = 0, 0.0
         while True:
             self.beat(4 * self.settings.stall_seconds + _LONGEST_PAUSE)
             try:
@@ -49,92 +64,167 @@ class Storage:
             except Failure:
                 raise
             except Exception as error:
-                fault = _as_lasting_fault(error)
-                hopeless = not is_url(url) or (optional and isinstance(fault, Absent))
-                if fault and (hopeless or tries >= _RETRIES_OF_A_REFUSAL):
-                    raise fault from None
-                if hopeless or tries >= self.settings.retries:
-                    cause = error.__cause__ or error
-                    raise Failure(
-                        f"Could not read {url} in {tries + 1} tries: {type(cause).__name__} "
-                        f"{cause}. Check the server and the network, then run the same command."
-                    ) from None
-            time.sleep(min(0.5 * 2**tries, _LONGEST_PAUSE))
-            tries += 1
+                fault = classify(error)
+            if isinstance(fault, RateLimited) and waited < _LONGEST_WAIT_FOR_A_LIMIT:
+                pause = max(1.0, fault.seconds or min(waited, _LONGEST_PAUSE))
+                pause = min(pause, _LONGEST_WAIT_FOR_A_LIMIT - waited)
+                waited += pause
+                say(f"Waiting {pause:.0f} s to read {url}: {fault}.", any_rank=True)
+            else:
+                pause = min(0.5 * 2**tries, _LONGEST_PAUSE)
+                tries += 1
+                if tries > self._retries(url, fault, optional):
+                    raise self._final(url, fault, tries)
+                if isinstance(fault, Stalled):
+                    say(f"Trying {url} again: {fault}.", any_rank=True)
+                if isinstance(fault, Forbidden | Expired):
+                    # The next try looks for credentials again.
+                    self._services.pop(_scheme(url), None)
+            self._pause(pause)
+
+    def open(self, url: str) -> AbstractContextManager[Stream]:
+        """One try, for use within `retrying`."""
+        return self._service(url).open(url) if is_url(url) else local.open_file(url)
 
     def read_if_there(self, url: str) -> bytes | None:
-        system, path = self._locate(url)
+        """None also if it is forbidden, which is what many servers say of an absent file."""
+
+        def read() -> bytes:
+            with self.open(url) as stream:
+                return stream.read()
+
         try:
-            return self.retrying(url, lambda: system.cat_file(path), optional=True)
-        except Absent:
+            self._listed(url)
+            return self.retrying(url, read, optional=True)
+        except (Absent, Forbidden):
             return None
+        except FileFault as fault:
+            raise UserError(f"{url} {fault}. Restore it or remove it.") from None
 
     def size_and_version(self, url: str) -> tuple[int | None, str | None]:
         """The version is None if the server does not say when a file changes."""
-        system, path = self._locate(url)
-        info = self.retrying(url, lambda: system.info(path))
-        marks = [str(info[name]) for name in _VERSION_FIELDS if info.get(name)]
-        return info.get("size"), "-".join([str(info.get("size")), *marks]) if marks else None
+        if not is_url(url):
+            status = self.retrying(url, lambda: local.status_of(url))
+            return status.st_size, local.stamp(status)
+        entry = self._listed(url) or self.retrying(url, lambda: self._service(url).look(url))
+        return entry.size, entry.version
 
-    def glob(self, pattern: str) -> list[str]:
-        system, path = self._locate(pattern)
+    def is_listed(self, url: str) -> bool:
+        """Whether `size_and_version` is known without a request."""
+        return parent_of(url) in self._listings
+
+    def glob(self, pattern: str, *, strict: bool = True) -> list[str]:
+        """The files that match a URL, sorted. `strict` refuses a sub-folder that is forbidden."""
+        bare = without_query(pattern)
+        parts = bare.split("/")
+        depth = next((n for n, it in enumerate(parts) if glob.has_magic(it)), len(parts) - 1)
+        if depth < 3:
+            raise UserError(f"{pattern}: a host or bucket must be named in full.")
+        matches = re.compile(glob_translate(bare)).match
+        found = self._walk("/".join(parts[:depth]), parts[depth:], strict=strict, top=True)
+        return sorted({it + pattern[len(bare) :] for it in found if matches(it)})
+
+    def _walk(self, folder: str, parts: list[str], *, strict: bool, top: bool) -> Iterator[str]:
+        """fsspec's own walk passes over the folders that it fails to list."""
+        service = self.retrying(folder, lambda: self._service(folder))
+        deep = service.lists_fully and ("**" in parts or (service.rationed and len(parts) > 1))
         try:
-            found = self.retrying(pattern, lambda: system.glob(without_query(path)))
-        except Absent as fault:
-            raise UserError(f"{pattern} {fault}. Check the path and your credentials.") from None
-        if is_http(pattern):
-            query = pattern[len(without_query(pattern)) :]
-            return sorted(name + query for name in found)
-        scheme = pattern.partition("://")[0] + "://" if is_url(pattern) else ""
-        return sorted(scheme + name for name in found)
+            entries = self._entries(folder, deep=deep, optional=top)
+        except FileFault as fault:
+            if isinstance(fault, Absent) if top else not strict:
+                return
+            raise UserError(f"{folder} {fault}. Check the path and your credentials.") from None
+        for entry in entries:
+            name = entry.url.removeprefix(f"{folder}/")
+            if not entry.is_folder:
+                yield entry.url
+            elif deep or "/" in name or name in ("", ".", ".."):
+                continue
+            elif parts[0] == "**":
+                yield from self._walk(entry.url, parts, strict=strict, top=False)
+            elif parts[1:] and re.match(glob_translate(parts[0]), name):
+                yield from self._walk(entry.url, parts[1:], strict=strict, top=False)
 
-    def download(self, url: str, sink: Any) -> None:
-        """One try, from the start, so that the server need not support ranges."""
-        system, path = self._locate(url)
-        if is_http(url):
-            system.get_file(path, sink)
-            return
-        with system.open(path, "rb") as source:
-            shutil.copyfileobj(source, sink, 16 * 2**20)
+    def _entries(self, folder: str, *, deep: bool, optional: bool) -> list[Entry]:
+        def attempt() -> list[Entry]:
+            service = self._service(folder)
+            entries = service.entries(folder, deep=deep)
+            if service.lists_fully:
+                listings: dict[str, dict[str, Entry]] = {folder: {}}
+                for entry in entries:
+                    if entry.url.startswith(f"{folder}/"):
+                        listings.setdefault(parent_of(entry.url), {})[entry.url] = entry
+                self._listings |= listings
+            return entries
 
-    def _locate(self, url: str) -> tuple[Any, str]:
-        scheme, _, path = url.partition("://") if is_url(url) else ("file", "", url)
-        seconds = self.settings.stall_seconds
-        if scheme in _EXTRAS and importlib.util.find_spec(_EXTRAS[scheme][0]) is None:
-            raise missing_extra(f"Reading {scheme}://", _EXTRAS[scheme][1])
-        options: dict[str, Any] = {}
-        if is_http(url):
-            from aiohttp import ClientTimeout
+        if not deep and folder in self._listings:
+            return list(self._listings[folder].values())
+        return self.retrying(folder, attempt, optional=optional)
 
-            limits = ClientTimeout(total=None, sock_connect=seconds, sock_read=seconds)
-            # A signed URL must go out letter for letter.
-            path, options = url, {"encoded": "?" in url}
-            options["client_kwargs"] = {"timeout": limits, "trust_env": True}
-        elif scheme == "s3":
-            options = {"config_kwargs": {"connect_timeout": seconds, "read_timeout": seconds}}
-        elif scheme in ("gs", "gcs"):
-            options = {"requests_timeout": 4 * seconds}
-        elif scheme not in ("file", "hf"):
-            raise UserError(f"{url}: use a local path, or http(s)://, s3://, gs:// or hf://.")
-        return fsspec.filesystem(scheme, **options), path
+    def _listed(self, url: str) -> Entry | None:
+        """None if its folder has not been listed, and need not be."""
+        if not is_url(url):
+            return None
+        if self.retrying(url, lambda: self._service(url)).rationed:
+            with self._lock:
+                if not self.is_listed(url):
+                    self._entries(parent_of(url), deep=False, optional=True)
+        if not self.is_listed(url):
+            return None
+        if entry := self._listings[parent_of(url)].get(url):
+            return entry
+        raise Absent("is not there")
+
+    def _pause(self, seconds: float) -> None:
+        end = time.monotonic() + seconds
+        while (left := end - time.monotonic()) > 0:
+            self.beat(1.0)
+            time.sleep(min(left, 0.5))
+
+    def _retries(self, url: str, fault: Exception, optional: bool) -> int:
+        if not is_url(url) or (optional and isinstance(fault, Absent | Forbidden)):
+            return 0
+        if isinstance(fault, Passing):
+            return 0 if isinstance(fault, RateLimited) else self.settings.retries
+        return min(_RETRIES_OF_A_REFUSAL, self.settings.retries)
+
+    def _final(self, url: str, fault: Exception, tries: int) -> Exception:
+        if isinstance(fault, Expired):
+            return UserError(
+                f"The credentials or signature for {url} have expired ({fault}). Renew them, "
+                "then run the command again."
+            )
+        if isinstance(fault, Passing):
+            what = "the server and the network" if is_url(url) else "its disk"
+            return Failure(
+                f"Could not read {url} in {tries} tries: {fault}. Check {what}, then run the "
+                "same command."
+            )
+        service = self._services.get(_scheme(url))
+        if isinstance(fault, Forbidden) and service and service.anonymous:
+            return Forbidden(f"{fault}, and no credentials were found")
+        return fault
+
+    def _service(self, url: str) -> Service:
+        with self._lock:
+            if not (service := self._services.get(_scheme(url))):
+                # Weak, so that connections close as soon as this storage is dropped.
+                owner = weakref.proxy(self)
+                service = _kind_of(url)(self.settings.stall_seconds, lambda it: owner.beat(it))
+                self._services[_scheme(url)] = service
+            return service
 
 
-def _as_lasting_fault(error: BaseException) -> ShardFault | None:
-    if isinstance(error, ShardFault):
-        return error
-    # fsspec reports any failed HTTP look-up as a missing file, with the truth as its cause.
-    cause = error.__cause__
-    if (
-        isinstance(error, FileNotFoundError)
-        and cause
-        and type(cause).__module__.startswith(("aiohttp", "asyncio", "builtins"))
-    ):
-        error = cause
-    status = getattr(error, "status", None)
-    if status in (404, 410) or isinstance(error, FileNotFoundError | NotADirectoryError):
-        return Absent("is not there" + (f" (HTTP {status})" if status else ""))
-    if status in (400, 401, 403) or isinstance(error, PermissionError):
-        return Absent(f"may not be read ({f'HTTP {status}' if status else error})")
-    if type(error).__name__ == "NoCredentialsError":
-        return Absent("may not be read: no credentials were found")
-    return None
+def _scheme(url: str) -> str:
+    return url.partition("://")[0]
+
+
+def _kind_of(url: str) -> type[Service]:
+    # Late, since local data needs none of these clients.
+    from dist_ssl.storage import buckets, hub, web
+
+    kinds: dict[str, type[Service]] = {"http": web.Web, "https": web.Web, "hf": hub.Hub}
+    kinds |= {"s3": buckets.S3, "gs": buckets.Google, "gcs": buckets.Google}
+    if _scheme(url) not in kinds:
+        raise UserError(f"{url}: use a local path, or http(s)://, s3://, gs:// or hf://.")
+    return kinds[_scheme(url)]

@@ -6,8 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from dist_ssl.files import digest_of, write_atomically
+from dist_ssl.storage import local
+from dist_ssl.storage.faults import FileFault
+from dist_ssl.storage.seals import seal, unseal
 
-_LAYOUT = "index-1"
+_LAYOUT = "index-2"
 
 
 def folder() -> Path:
@@ -21,9 +24,11 @@ def _path(key: tuple[Any, ...]) -> Path:
 
 
 def recall(*key: Any) -> bytes | None:
+    """None if it is absent or in any way damaged."""
     try:
-        return _path(key).read_bytes()
-    except OSError:
+        with local.open_file(str(_path(key))) as file:
+            return unseal(file.read(), digest_of(key))
+    except (OSError, FileFault):
         return None
 
 
@@ -32,9 +37,4 @@ def remember(content: bytes, *key: Any) -> None:
     with suppress(OSError):
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         _path(key).parent.mkdir(exist_ok=True)
-        write_atomically(_path(key), content)
-
-
-def file_stamp(status: os.stat_result) -> str:
-    # Unlike mtime, ctime also moves when a copy keeps its source's date.
-    return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
+        write_atomically(_path(key), seal(content, digest_of(key)), durable=False)

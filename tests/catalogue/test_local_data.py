@@ -10,20 +10,13 @@ import pytest
 import webdataset
 
 from dist_ssl.catalogue import tars
-from dist_ssl.catalogue.indexing import Alone, Search, open_dataset
 from dist_ssl.catalogue.pack import pack
-from dist_ssl.config.loading import build_config
 from dist_ssl.errors import UserError
-from dist_ssl.loading import loader
 from dist_ssl.runs import checkpoints
 from tests.rigs import files, jobs
+from tests.rigs.catalogue import dataset
 from tests.rigs.jobs import Job, column, status, wait_for_step
 from tests.rigs.runs import LONG, TINY, assert_same_state, contents, train
-
-
-def dataset(sources):
-    data = build_config({"data": {"train": sources}}).data
-    return open_dataset(Search(data.train, data), Alone())
 
 
 def advised_override(message):
@@ -50,7 +43,7 @@ def test_every_way_to_name_the_same_shards(tmp_path, shards):
             dataset(form)
 
 
-@pytest.mark.parametrize("kind", ["manifest", "open_clip", "img2dataset", "indexed before"])
+@pytest.mark.parametrize("kind", ["manifest", "open_clip", "timm", "img2dataset", "indexed before"])
 def test_known_counts_need_no_pass(tmp_path, monkeypatch, kind):
     counts = [3, 5, 4]
     files.write_shards(tmp_path, counts)
@@ -66,6 +59,9 @@ def test_known_counts_need_no_pass(tmp_path, monkeypatch, kind):
         (tmp_path / "sizes.json").write_text(
             json.dumps({f"{n:03d}.tar": str(it) for n, it in enumerate(counts)})
         )
+    elif kind == "timm":
+        split = {"filenames": ["002.tar", "000.tar", "001.tar"], "shard_lengths": [4, 3, 5]}
+        (tmp_path / "_info.json").write_text(json.dumps({"splits": {"train": split, "val": {}}}))
     elif kind == "img2dataset":
         for number, count in enumerate(counts):
             (tmp_path / f"{number:03d}_stats.json").write_text(
@@ -76,13 +72,14 @@ def test_known_counts_need_no_pass(tmp_path, monkeypatch, kind):
     scans, scan = [], tars.scan
     monkeypatch.setattr(tars, "scan", lambda *args: scans.append(1) or scan(*args))
     assert dataset(str(tmp_path)).counts.tolist() == counts
-    assert len(scans) == (kind in ("open_clip", "img2dataset"))
+    assert len(scans) == (kind in ("open_clip", "timm", "img2dataset"))
 
 
 def test_a_wrong_count_is_found_when_the_shard_arrives(tmp_path):
     data = files.write_shards(tmp_path / "data", [20, 20])
     (data / "sizes.json").write_text('{"000.tar": 20, "001.tar": 25}')
-    assert "001.tar holds 20 samples where 25" in train(tmp_path / "run", data).fails()
+    message = train(tmp_path / "run", data).fails()
+    assert "001.tar holds 20 samples where 25" in message and "dist-ssl index" in message
 
 
 @pytest.mark.parametrize("counts", [[128], [5, 0, 17, 106]])
@@ -195,7 +192,7 @@ def test_a_plain_folder_is_mixed_and_a_change_is_noticed(tmp_path, photos):
 
 
 def run_with_64_mb_of_shared_memory(*args):
-    loader.shutil.disk_usage = lambda _: namedtuple("Usage", "free")(64 * 2**20)
+    shutil.disk_usage = lambda _: namedtuple("Usage", "free")(64 * 2**20)
     jobs.run_cli(*args)
 
 

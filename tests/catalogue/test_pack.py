@@ -12,6 +12,7 @@ from dist_ssl.catalogue import pack as pack_module
 from dist_ssl.catalogue.pack import pack
 from dist_ssl.errors import UserError
 from tests.rigs import files, jobs
+from tests.rigs.catalogue import dataset, images
 from tests.rigs.jobs import Job
 from tests.rigs.runs import contents
 
@@ -76,6 +77,20 @@ def test_a_folder_as_people_have_it(tmp_path, capsys):
     assert samples["a/deeper/really-a-png.jpg"]["png"] == small
     shrunk = Image.open(io.BytesIO(samples["a/big.JPEG"]["jpg"]))
     assert shrunk.size == (25, 50) and not shrunk.getexif()
+
+
+def test_names_with_dots_stay_apart(tmp_path):
+    names = ["v1.0/a.b.jpg", "v1.0/a.c.jpg", "v1.0/a.jpg", "v1.0/a.png", "v1.1/x.d/a.b.jpg"]
+    originals = {name: files.encode(files.picture(seed)) for seed, name in enumerate(names)}
+    for name, content in originals.items():
+        (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "in" / name).write_bytes(content)
+    pack(tmp_path / "in", tmp_path / "out.v2", 10, None)
+    samples = {json.loads(it["json"])["path"]: it for it in by_webdataset(tmp_path / "out.v2")}
+    assert {name: it["png"] for name, it in samples.items()} == originals
+    assert [int(samples[name]["cls"]) for name in names] == [0, 0, 0, 0, 1]
+    assert json.loads(samples[names[-1]]["json"])["class_name"] == "v1.1"
+    assert sorted(images(dataset(str(tmp_path / "out.v2")))) == sorted(originals.values())
 
 
 def test_nothing_is_overwritten(tmp_path, photos):

@@ -12,7 +12,7 @@ from dist_ssl.catalogue.shard_store import ShardStore
 from dist_ssl.catalogue.shards import Shard
 from dist_ssl.config.schema import Data
 from dist_ssl.decoding.images import BadImage
-from dist_ssl.storage.locations import ShardFault
+from dist_ssl.storage.faults import FileFault
 from tests.rigs.files import tar_bytes
 
 MEMBERS = [
@@ -74,7 +74,7 @@ def test_awkward_names_and_orders(tmp_path):
         ("same", b"S", b"6"),
         ("same", b"T", b"7"),
     ]
-    with pytest.raises(ShardFault, match="unclear"):
+    with pytest.raises(FileFault, match="unclear"):
         samples(tmp_path, tar_bytes([("a.jpg", b"A"), ("a.cls", b"1"), ("a.cls", b"2")]))
 
 
@@ -128,7 +128,7 @@ def test_a_huge_member_is_bad_without_being_loaded(tmp_path):
     ids=["in-a-member", "between-members", "no-end-marker", "empty", "bad-header", "blank-header"],
 )
 def test_damage_is_found_with_nothing_known_beforehand(content):
-    with pytest.raises(ShardFault):
+    with pytest.raises(FileFault):
         tars.scan(io.BytesIO(content))
 
 
@@ -138,7 +138,7 @@ def test_random_damage_gives_the_right_samples_or_a_named_error(tmp_path, at, ju
     damaged = WHOLE[:at] if cut else WHOLE[:at] + junk + WHOLE[at + len(junk) :]
     try:
         found = samples(tmp_path, damaged, count=4, digest=tars.scan(io.BytesIO(WHOLE)).digest)
-    except ShardFault as fault:
+    except FileFault as fault:
         assert damaged != WHOLE and str(fault)
     else:
         assert found == [(str(n), bytes([n + 1]) * 700, bytes([n + 1])) for n in range(4)]
@@ -149,6 +149,6 @@ def test_stale_offsets_are_never_used(tmp_path):
     path.write_bytes(WHOLE)
     with ShardStore(Data()).open(Shard(str(path))) as (descriptor, table):
         path.write_bytes(tar_bytes(MEMBERS[::-1]))
-        with pytest.raises(ShardFault, match="changed"):
+        with pytest.raises(FileFault, match="changed"):
             table.read_image(descriptor, 0)
     assert read_all(path)[0][0] == "3"

@@ -1,12 +1,13 @@
-"""Servers on loopback: files with planned faults."""
+"""Servers on loopback: files with planned faults, and stand-ins for S3, Google and the hub."""
 
+import json
 import threading
 import time
 from collections import defaultdict
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 
 class Loopback:
@@ -72,3 +73,108 @@ class FileServer(Loopback):
         version = [("ETag", path.stat().st_mtime_ns)]
         request.reply(200, path.read_bytes(), version, cut=bool(fault))
         return time.sleep(5 if fault == "stall" else 0)
+
+
+class Scripted(Loopback):
+    """Answers each request by calling a function."""
+
+    def __init__(self, answer):
+        self.answer = answer
+        super().__init__()
+
+
+def trickle(request, body=b"x" * 400):
+    request.send_response(200)
+    request.send_header("Content-Length", len(body))
+    request.end_headers()
+    for at in range(len(body) * (request.command == "GET")):
+        request.wfile.write(body[at : at + 1])
+        time.sleep(0.05)
+
+
+class _StandIn(Loopback):
+    """`faults[words]` lists what the next requests with those words in their address meet.
+
+    A fault is "stall", "trickle", or the status, body and headers of a reply.
+    """
+
+    def __init__(self, folder):
+        self.folder, self.faults, self.requests = Path(folder), {}, []
+        super().__init__()
+
+    def answer(self, request):
+        self.requests.append(request)
+        for words, faults in self.faults.items():
+            if faults and words in unquote(request.path):
+                fault = faults.pop(0)
+                if fault == "stall":
+                    return time.sleep(3)
+                return trickle(request) if fault == "trickle" else request.reply(*fault)
+        url = urlsplit(request.path)
+        return self.serve(request, unquote(url.path), dict(parse_qsl(url.query)))
+
+    def listing(self, prefix, deep):
+        """The sizes of the files under a prefix by their names, and its sub-folders."""
+        names = sorted(str(it.relative_to(self.folder)) for it in self.folder.rglob("*.*"))
+        rests = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+        files = [prefix + rest for rest in rests if deep or "/" not in rest]
+        folders = {prefix + it.partition("/")[0] for it in rests if "/" in it and not deep}
+        return {name: (self.folder / name).stat().st_size for name in files}, sorted(folders)
+
+    def send(self, request, name):
+        if not (self.folder / name).is_file():
+            return request.reply(404)
+        return request.reply(200, (self.folder / name).read_bytes(), [("ETag", '"1"')])
+
+
+class S3Server(_StandIn):
+    """The folder is the bucket `b`."""
+
+    def serve(self, request, path, query):
+        if "list-type" not in query:
+            return self.send(request, path.removeprefix("/b/"))
+        files, folders = self.listing(query.get("prefix", ""), "delimiter" not in query)
+        items = [
+            f'<Contents><Key>{name}</Key><Size>{size}</Size><ETag>"1"</ETag></Contents>'
+            for name, size in files.items()
+        ] + [f"<CommonPrefixes><Prefix>{it}/</Prefix></CommonPrefixes>" for it in folders]
+        return request.reply(200, f"<ListBucketResult>{''.join(items)}</ListBucketResult>".encode())
+
+
+class GoogleServer(_StandIn):
+    """The folder is the bucket `b`."""
+
+    def serve(self, request, path, query):
+        name = path.partition("/b/b/o")[2].lstrip("/")
+        if query.get("alt") == "media":
+            return self.send(request, name)
+        files, folders = self.listing(name or query.get("prefix", ""), not query.get("delimiter"))
+        items = {it: {"name": it, "size": size, "generation": "1"} for it, size in files.items()}
+        if name and name not in items:
+            return request.reply(404)
+        page = {"items": list(items.values()), "prefixes": [f"{it}/" for it in folders]}
+        return request.reply(200, json.dumps(items[name] if name else page).encode())
+
+
+class HubServer(_StandIn):
+    """The folder is the data set `me/set`. Lists three entries a page, and redirects to `store`."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.store = S3Server(folder)
+
+    def __exit__(self, *_):
+        self.store.__exit__()
+        super().__exit__()
+
+    def serve(self, request, path, query):
+        if name := path.partition("/datasets/me/set/resolve/main/")[2]:
+            return request.reply(302, b"", [("Location", f"{self.store.url}/b/{quote(name)}")])
+        folder = path.removeprefix("/api/datasets/me/set/tree/main").lstrip("/")
+        files, folders = self.listing(folder and f"{folder}/", query["recursive"] == "true")
+        items = [{"type": "file", "path": it, "size": n, "oid": "1"} for it, n in files.items()]
+        items += [{"type": "directory", "path": it} for it in folders]
+        end = int(query.get("cursor", 0)) + 3
+        following = f"{self.url}{quote(path)}?recursive={query['recursive']}&cursor={end}"
+        link = [("Link", f'<{following}>; rel="next"')] * (end < len(items))
+        return request.reply(200 if items else 404, json.dumps(items[end - 3 : end]).encode(), link)

@@ -1,0 +1,101 @@
+"""The one place where an error from a disk or a service is classed by its cause."""
+
+import errno
+import re
+from collections.abc import Iterator, Mapping
+
+_NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
+# As S3, Google, the hub, and last Azure, word it.
+_EXPIRY = re.compile(
+    r"ExpiredToken|TokenRefreshRequired|(has|is|been|token) expired|Reauthentication is needed"
+    r"|not valid in the specified time frame",
+    re.I,
+)
+_CREDENTIAL_ERRORS = re.compile(r"(No|Partial)CredentialsError|ProfileNotFound|SSOTokenLoadError")
+# gcsfs gives these two statuses only as the start of a message.
+_STATUS_WORDS = {"Forbidden:": 403, "Bad Request:": 400}
+
+
+class FileFault(Exception):
+    """What is wrong with a file, as words that follow its name."""
+
+
+class Absent(FileFault):
+    """The file is not there."""
+
+
+class Forbidden(FileFault):
+    """The file is not for us. Some services also say so of one that is not there."""
+
+    WORDS = "may not be read"
+
+
+class Expired(Exception):
+    """The credentials have run out, which is no fault of any one file."""
+
+
+class Passing(Exception):
+    """Another try may succeed."""
+
+
+class Stalled(Passing):
+    """The server sends nothing, or next to nothing."""
+
+
+class RateLimited(Passing):
+    """`seconds` is how long the server asks us to wait, if it says."""
+
+    def __init__(self, seconds: float | None) -> None:
+        super().__init__("too many requests (HTTP 429)")
+        self.seconds = seconds
+
+
+class Refusal(Exception):
+    """An HTTP answer with an error status. Its body may echo a signature, so is never shown."""
+
+    def __init__(self, status: int, headers: Mapping[str, str], body: bytes) -> None:
+        super().__init__(headers.get("X-Error-Message", ""))
+        self.status, self.body = status, body.decode(errors="replace")
+        wait = re.search(r"\bt=(\d+)", headers.get("RateLimit", "")) or re.fullmatch(
+            r"(\d+)", headers.get("Retry-After", "")
+        )
+        self.wait = float(wait[1]) if wait else None
+
+
+def classify(error: BaseException) -> FileFault | Expired | Passing:
+    if isinstance(error, FileFault):
+        return error
+    chain = list(_causes(error))
+    status = next(filter(None, map(_status, chain)), None)
+    said = " ".join(str(error).split())[:300]
+    detail = ": ".join(filter(None, [status and f"HTTP {status}", said]))
+    if status == 429:
+        return RateLimited(getattr(error, "wait", None))
+    if status in (404, 410) or isinstance(error, FileNotFoundError):
+        return Absent("is not there" + (f" (HTTP {status})" if status else ""))
+    if isinstance(error, OSError) and error.errno in _NOT_THERE:
+        return Absent(f"cannot be opened ({error.strerror})")
+    refused = status in (400, 401, 403) or isinstance(error, PermissionError)
+    about_credentials = any(type(it).__module__.startswith("botocore") for it in chain) or refused
+    if about_credentials and any(_EXPIRY.search(f"{it} {getattr(it, 'body', '')}") for it in chain):
+        return Expired(detail)
+    if refused or _CREDENTIAL_ERRORS.fullmatch(type(error).__name__):
+        return Forbidden(f"{Forbidden.WORDS} ({detail})")
+    if any(isinstance(it, TimeoutError) or "Timeout" in type(it).__name__ for it in chain):
+        return Stalled("the server stalled")
+    return Passing(detail if status else f"{type(error).__name__} {said}")
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _status(error: BaseException) -> int | None:
+    if isinstance(response := getattr(error, "response", None), dict):  # botocore
+        return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    status = getattr(error, "status", None) or getattr(error, "code", None)
+    if isinstance(status, int):
+        return status
+    return next((it for words, it in _STATUS_WORDS.items() if str(error).startswith(words)), None)

@@ -1,0 +1,101 @@
+"""What every kind of URL provides. A call is one try, and lets its client's errors through."""
+
+import asyncio
+import io
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Self, TypeVar
+
+from fsspec.asyn import get_loop, sync
+
+T = TypeVar("T")
+Stream = io.BufferedReader
+BLOCK = 4 * 2**20
+# A server that sends less than this has stalled.
+_LEAST_BYTES_A_SECOND = 1000
+_VERSION_FIELDS = ("ETag", "etag", "Last-Modified", "generation", "oid", "xetHash", "Content-MD5")
+
+
+class Entry(NamedTuple):
+    """`version` is None if the server does not say when a file changes."""
+
+    url: str
+    size: int | None = None
+    version: str | None = None
+    is_folder: bool = False
+
+    @classmethod
+    def of(cls, url: str, fields: Mapping[str, Any]) -> Self:
+        size = fields.get("size")
+        marks = dict.fromkeys(str(fields[name]) for name in _VERSION_FIELDS if fields.get(name))
+        version = "-".join([str(size), *marks]) if marks else None
+        return cls(url.rstrip("/"), size, version, fields.get("type") == "directory")
+
+
+class Service(ABC):
+    # Its listings name every file with its version, and can take in sub-folders.
+    lists_fully = True
+    # It limits requests so tightly that a folder is listed once, and no file is asked about.
+    rationed = False
+    # It looked for credentials and found none.
+    anonymous = False
+
+    def __init__(self, stall_seconds: float, beat: Callable[[float], None]) -> None:
+        self.stall_seconds, self.beat = stall_seconds, beat
+
+    @abstractmethod
+    def look(self, url: str) -> Entry: ...
+
+    @abstractmethod
+    def entries(self, folder: str, *, deep: bool) -> list[Entry]: ...
+
+    @abstractmethod
+    def open(self, url: str) -> AbstractContextManager[Stream]:
+        """The whole file from its start, so that the server need not support ranges."""
+
+    def wait_for(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Run one short exchange on fsspec's thread."""
+
+        async def timed() -> T:
+            async with asyncio.timeout(self.stall_seconds):
+                return await work()
+
+        self.beat(self.stall_seconds)
+        return sync(get_loop(), timed)
+
+    def stream(self, read: Callable[[int], Awaitable[bytes]]) -> Stream:
+        """`read(most)` gives the bytes that have arrived, or none at the end."""
+        return io.BufferedReader(_Watched(read, self.stall_seconds, self.beat), BLOCK)
+
+
+class _Watched(io.RawIOBase):
+    """Times out on a trickle too, which a socket's time-out would not."""
+
+    def __init__(
+        self, read: Callable[[int], Awaitable[bytes]], seconds: float, beat: Callable[[float], None]
+    ) -> None:
+        self._read, self._seconds, self._beat = read, seconds, beat
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._beat(self._seconds)
+        content = sync(get_loop(), self._gather, len(buffer))
+        buffer[: len(content)] = content
+        return len(content)
+
+    async def _gather(self, most: int) -> bytearray:
+        """Returns early on a slow line, so that the caller can beat."""
+        content, begun = bytearray(), time.monotonic()
+        least = _LEAST_BYTES_A_SECOND * self._seconds
+        while len(content) < most and (not content or time.monotonic() < begun + 0.5):
+            goal = min(most, len(content) + least)
+            async with asyncio.timeout(self._seconds):
+                while len(content) < goal:
+                    if not (chunk := await self._read(most - len(content))):
+                        return content
+                    content += chunk
+        return content

@@ -1,0 +1,74 @@
+"""http:// and https://."""
+
+import gzip
+import io
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from aiohttp import ClientError, ClientResponse, ClientTimeout
+from fsspec.implementations.http import HTTPFileSystem
+from yarl import URL
+
+from dist_ssl.storage.faults import Refusal
+from dist_ssl.storage.service import BLOCK, Entry, Service, Stream
+
+
+class Web(Service):
+    lists_fully = False
+
+    def __init__(self, stall_seconds: float, beat: Callable[[float], None], **client: Any) -> None:
+        super().__init__(stall_seconds, beat)
+        client |= {
+            "timeout": ClientTimeout(total=None),
+            "trust_env": True,
+            "requote_redirect_url": False,
+            "auto_decompress": False,
+            "headers": {"Accept-Encoding": "identity"},
+            "read_bufsize": BLOCK // 4,
+        }
+        self._system = HTTPFileSystem(client_kwargs=client, skip_instance_cache=True)
+        self._session = self.wait_for(self._system.set_session)
+
+    def look(self, url: str) -> Entry:
+        # A URL that is signed for GET refuses HEAD, and only a GET is told why it is refused.
+        with suppress(Refusal, ClientError):
+            if (entry := self._look(url, "HEAD")).size is not None:
+                return entry
+        return self._look(url, "GET")
+
+    def entries(self, folder: str, *, deep: bool) -> list[Entry]:
+        """The links on the folder's page."""
+        links = self.wait_for(lambda: self._system._ls(f"{folder}/"))
+        return [Entry.of(it["name"], it) for it in links]
+
+    @contextmanager
+    def open(self, url: str) -> Iterator[Stream]:
+        with self.request(url) as response:
+            yield self.body(response)
+
+    def body(self, response: ClientResponse) -> Stream:
+        stream = self.stream(response.content.read)
+        if response.headers.get("Content-Encoding", "").lower() in ("gzip", "x-gzip"):
+            return io.BufferedReader(gzip.GzipFile(fileobj=stream, mode="rb"))
+        return stream
+
+    @contextmanager
+    def request(self, url: str, method: str = "GET") -> Iterator[ClientResponse]:
+        # A signed URL must go out letter for letter.
+        address = URL(url, encoded="?" in url)
+        response = self.wait_for(lambda: self._session.request(method, address))
+        try:
+            if response.status >= 400:
+                body = self.stream(response.content.read).raw.read(4096)
+                raise Refusal(response.status, response.headers, body or b"")
+            yield response
+        finally:
+            self._system.loop.call_soon_threadsafe(response.release)
+
+    def _look(self, url: str, method: str) -> Entry:
+        with self.request(url, method) as response:
+            headers: Any = response.headers.copy()
+            plain = headers.get("Content-Encoding", "") in ("", "identity")
+            headers["size"] = response.content_length if plain else None
+            return Entry.of(url, headers)
