@@ -68,7 +68,7 @@ def classify(error: BaseException) -> FileFault | Expired | Passing:
     chain = list(_causes(error))
     status = next(filter(None, map(_status, chain)), None)
     said = " ".join(str(error).split())[:300]
-    detail = ": ".join(filter(None, [status and f"HTTP {status}", said]))
+    detail = f"HTTP {status}: {said}".removesuffix(": ") if status else said
     if status == 429:
         return RateLimited(getattr(error, "wait", None))
     if status in (404, 410) or isinstance(error, FileNotFoundError):
