@@ -12,7 +12,7 @@ _GREY_STEPS = {"L;2": 85, "L;4": 17}
 
 def as_viewed(image: Image.Image, stored_mode: str) -> Image.Image:
     """Any mode to sRGB on white. `stored_mode` is how a PNG file held its pixels."""
-    if image.mode == "RGB" and "transparency" not in image.info and not has_own_colours(image):
+    if image.mode == "RGB" and "transparency" not in image.info and not rgb_transform(image):
         return image
     profile = image.info.get("icc_profile")
     if image.mode in ("La", "RGBa"):  # colours that are multiplied by their alpha
@@ -36,10 +36,10 @@ def as_viewed(image: Image.Image, stored_mode: str) -> Image.Image:
     return Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
 
 
-def has_own_colours(image: Image.Image) -> bool:
-    """Whether it has a profile that changes RGB pixels."""
+def rgb_transform(image: Image.Image) -> ImageCms.ImageCmsTransform | None:
+    """From its profile to sRGB, if that changes RGB pixels."""
     profile = image.info.get("icc_profile")
-    return bool(profile) and _to_srgb(profile, "RGB") is not None
+    return _to_srgb(profile, "RGB") if profile else None
 
 
 def _alpha(image: Image.Image, stored_mode: str) -> Image.Image | None:

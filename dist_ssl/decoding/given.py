@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from dist_ssl.decoding.images import Photo, check_size
+from dist_ssl.decoding.images import Box, Photo, check_size
 from dist_ssl.errors import UserError
 
 Given = Image.Image | np.ndarray | str | os.PathLike[str] | bytes
@@ -20,7 +20,7 @@ class Decoded:
         self._array = array
         self.size = (array.shape[1], array.shape[0])
 
-    def array(self, reduction: float = 1.0) -> np.ndarray:
+    def array(self, reduction: float = 1.0, needed: Box | None = None) -> np.ndarray:
         return self._array if self._array.shape[2] == 3 else self._array.repeat(3, axis=2)
 
 

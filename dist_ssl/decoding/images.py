@@ -10,7 +10,7 @@ from PIL import ExifTags, Image
 from PIL.TiffImagePlugin import TiffImageFile
 
 from dist_ssl.decoding import jpeg
-from dist_ssl.decoding.appearance import as_viewed, has_own_colours
+from dist_ssl.decoding.appearance import as_viewed, rgb_transform
 from dist_ssl.errors import Failure, missing_extra
 
 EXTENSIONS = frozenset(
@@ -30,6 +30,9 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+
+# Left, top, right and bottom.
+Box = tuple[int, int, int, int]
 
 
 class BadImage(Exception):
@@ -82,10 +85,11 @@ class Photo:
         self._orientation = _orientation(image)
         self.size = (image.height, image.width) if self._orientation >= 5 else image.size
 
-    def array(self, reduction: float = 1.0) -> np.ndarray:
+    def array(self, reduction: float = 1.0, needed: Box | None = None) -> np.ndarray:
         """`(H, W, 3)` uint8, which may be read-only.
 
-        A JPEG comes at 1/2, 1/4 or 1/8 scale if the caller can spare that `reduction`.
+        A JPEG comes at 1/2, 1/4 or 1/8 scale if the caller can spare that `reduction`. Outside
+        the box that is `needed`, given at full scale, the colours may be off.
         """
         image = self._image
         if self._jpeg is not None:
@@ -97,11 +101,12 @@ class Photo:
                 image = image or _open(self._jpeg)
                 image.draft(None, (image.width // scale, image.height // scale))
                 _load(image)
-            elif image is None or (self._orientation == 1 and not has_own_colours(image)):
+            elif image is None:
                 return array
+            elif self._orientation == 1:
+                return _with_profile(array, image, needed, scale)
             else:
-                info, image = image.info, Image.fromarray(array)
-                image.info = info
+                image = Image.fromarray(_with_profile(array, image, None, scale))
         assert image is not None
         with _faults_as_bad_image():
             image = as_viewed(image, self._stored_mode)
@@ -112,6 +117,19 @@ class Photo:
     def pixels(self, reduction: float = 1.0) -> Image.Image:
         """As `array`, for Pillow."""
         return Image.fromarray(self.array(reduction))
+
+
+def _with_profile(
+    array: np.ndarray, header: Image.Image, box: Box | None, scale: int
+) -> np.ndarray:
+    """A colour profile takes twice as long as decoding, so it is applied within `box` alone."""
+    if transform := rgb_transform(header):
+        left, top, right, bottom = (side // scale for side in box or (0, 0, *header.size))
+        # Callers round their boxes either way.
+        part = array[top : bottom + 2, left : right + 2]
+        with _faults_as_bad_image():
+            part[:] = transform.apply(Image.fromarray(part))
+    return array
 
 
 def _check_pixels(size: tuple[int, int]) -> None:

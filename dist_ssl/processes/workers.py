@@ -49,7 +49,7 @@ class _Worker:
         numbers = (os.getpid(), theirs.fileno(), descriptors[0])
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-c", _START, *map(str, (*numbers, *sys.path))],
+                [sys.executable, "-uc", _START, *map(str, (*numbers, *sys.path))],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno(), *descriptors],
                 env=os.environ | _ONE_THREAD,

@@ -20,7 +20,7 @@ _LARGEST_RADIUS = 6  # three times the largest sigma
 # Columns of the parameters: three blends of three weights each, then these.
 HUE, GREY, SIGMA, SOLARIZE, PARAMETERS = 9, 10, 11, 12, 13
 # Floats in a piece that stays in a CPU core's cache through all operations.
-_CPU_PIECE = 200_000
+_CPU_PIECE = 400_000
 
 
 def draw_parameters(views: Views, view: int, seeds: np.ndarray) -> np.ndarray:
@@ -80,11 +80,11 @@ def shift_hue(images: Tensor, turns: Tensor) -> Tensor:
     # green and blue rises, red falls, the lower rises. As a sum it needs no branches.
     distance = higher.add_(lower).sub_(red).add_(top).sub_(bottom, alpha=2)
     hue = distance.div_(chroma.clamp(min=torch.finfo(images.dtype).tiny)).copysign_(green - blue)
-    centres = torch.arange(0, 6, 2, device=images.device)[:, None, None]
-    away = hue + (_each(turns) * 6 - centres + 12)
-    # Each channel is full within 1 of its centre, and falls to its least at 2.
-    fall = away.mul_(1 / 6).frac_().sub_(0.5).abs_().mul_(-6).add_(2).clamp_(0, 1)
-    return fall.mul_(chroma).neg_().add_(top)
+    centres = torch.arange(0, 6, 2, device=images.device, dtype=images.dtype)[:, None, None]
+    away = hue.mul_(1 / 6) + (_each(turns) + (2 - centres / 6))
+    # Each channel is full within a sixth of a turn of its centre, and falls to its least at two.
+    rise = away.frac_().sub_(0.5).abs_().clamp_(1 / 6, 2 / 6)
+    return rise.mul_(chroma * 6).add_(bottom.sub_(chroma))
 
 
 def blur_radius(size: int) -> int:
@@ -120,7 +120,7 @@ def make_grey(images: Tensor, chosen: Tensor) -> Tensor:
 
 def to_unit_range(pixels: Tensor, dtype: torch.dtype) -> Tensor:
     """`(N, H, W, 3)` uint8 to `(N, 3, H, W)` in [0, 1]."""
-    return pixels.permute(0, 3, 1, 2).to(dtype, memory_format=torch.contiguous_format).div_(255)
+    return pixels.permute(0, 3, 1, 2).contiguous().to(dtype).div_(255)
 
 
 class Normalise:
@@ -171,7 +171,8 @@ class Augment:
             if not may_read or bool(values.all()):
                 images = operation(images, values)
             elif len(chosen := values.nonzero()[:, 0]):
-                images.index_copy_(0, chosen, operation(images[chosen], values[chosen]))
+                changed = operation(images.index_select(0, chosen), values[chosen])
+                images.index_copy_(0, chosen, changed)
         return images
 
     def __call__(self, pixels: Tensor, parameters: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from dist_ssl.config.schema import Views
+from dist_ssl.decoding.images import Box
 from dist_ssl.randomness import Purpose, mix, uniforms
 from dist_ssl.views.user_code import Transform, apply_transform
 
@@ -18,7 +19,6 @@ _LARGEST_SIZE_WITHOUT_MARGIN = 64
 _LARGEST_SIZE_FOR_PILLOW = 64
 _LONGEST_STRIP = 32
 
-Box = tuple[int, int, int, int]
 # Box, size and whether it is mirrored. Plain tuples, since small images feel each microsecond.
 _Crop = tuple[Box, int, bool]
 # For one view: draws for its box, mirrored, upside down, quarter turns, and the transform's seed.
@@ -28,8 +28,8 @@ _Draws = tuple[list[float], bool, bool, int, int]
 class Source(Protocol):
     size: tuple[int, int]
 
-    def array(self, reduction: float = 1.0) -> np.ndarray:
-        """The image, which may come up to `reduction` times smaller than `size`."""
+    def array(self, reduction: float = 1.0, needed: Box | None = None) -> np.ndarray:
+        """The image, up to `reduction` times smaller than `size`, and right where `needed`."""
 
 
 class Cutter(Protocol):
@@ -125,7 +125,8 @@ class RandomCrops:
             left, top, right, bottom = box = crop_box(width, height, scale, own[0])
             spare = min(spare, (right - left) / size, (bottom - top) / size)
             crops.append((box, size, own[1]))
-        image = source.array(spare)
+        # Pillow's filter reaches outside the boxes.
+        image = source.array(spare, None if self._resize is _resize else _around(crops))
         if image.shape[:2] != (height, width):
             across, down = image.shape[1] / width, image.shape[0] / height
             crops = [(_scaled(box, across, down), size, mirrored) for box, size, mirrored in crops]
@@ -136,6 +137,11 @@ class RandomCrops:
         view = view[::-1] if upside_down else view
         view = _turn(view, quarters) if quarters else view
         return view if self.transform is None else apply_transform(self.transform, view, seed)
+
+
+def _around(crops: list[_Crop]) -> Box:
+    lefts, tops, rights, bottoms = zip(*(box for box, _, _ in crops), strict=True)
+    return min(lefts), min(tops), max(rights), max(bottoms)
 
 
 def _scaled(box: Box, across: float, down: float) -> Box:

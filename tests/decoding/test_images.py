@@ -1,11 +1,14 @@
 import io
 import struct
+import subprocess
 import sys
 import zlib
 
 import numpy as np
 import pillow_heif
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from dist_ssl.decoding import images
@@ -17,7 +20,7 @@ SCENE = picture(0, (48, 32))
 
 
 def decode(content):
-    return np.asarray(Photo(content).pixels()).astype(int)
+    return Photo(content).array().astype(int)
 
 
 def png(width, height, depth, colour_type, row, transparent=b""):
@@ -121,3 +124,63 @@ def test_heic_with_and_without_the_extra(monkeypatch):
 def test_bad_images(content, words):
     with pytest.raises(BadImage, match=words):
         decode(content)
+
+
+def tiff(width, height, pixels, alpha_kind=None):
+    """Uncompressed 8-bit grey, with or without a second sample."""
+    tags = {256: width, 257: height, 258: 8, 259: 1, 262: 1, 273: 8, 278: height, 279: len(pixels)}
+    tags |= {277: 2, 338: alpha_kind} if alpha_kind else {}
+    entries = [struct.pack("<HHII", tag, 4, 1, tags[tag]) for tag in sorted(tags)]
+    directory = struct.pack("<H", len(tags)) + b"".join(entries) + bytes(4)
+    return b"II*\0" + struct.pack("<I", 8 + len(pixels)) + pixels + directory
+
+
+def test_grey_tiff_with_associated_alpha():
+    content = tiff(3, 1, bytes([0, 0, 17, 255, 40, 102]), alpha_kind=1)
+    assert decode(content)[0, :, 0].tolist() == [255, 17, 40 + 255 - 102]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:PIL")
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(
+    st.sampled_from(["JPEG", "PNG", "WEBP"]),
+    st.sampled_from([b"", b"II*\0", b"MM\0*\0\0\0\x08", b"II*\0\x08\0\0\0\x01\0\x12\x01"]),
+    st.binary(max_size=40),
+)
+def test_junk_exif_leaves_the_picture(kind, start, junk):
+    content = encode(SCENE, kind, exif=b"Exif\0\0" + start + junk)
+    clean = decode(encode(SCENE, kind))
+    ways = [np.rot90(side, turns) for side in (clean, clean[::-1]) for turns in range(4)]
+    # Junk that begins as an orientation may happen to be one.
+    assert any(np.array_equal(decode(content), it) for it in ways[: 8 if len(start) > 8 else 1])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "BMP"])
+def test_our_limit_holds_whatever_the_programs_is(monkeypatch, kind):
+    content = encode(SCENE, kind)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    assert decode(content).shape == (32, 48, 3)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", None)
+    with pytest.raises(BadImage, match="200 megapixels"):
+        Photo(tiff(15000, 15000, b"\0"))
+    monkeypatch.setattr(images, "MOST_PIXELS", 48 * 32 - 1)
+    with pytest.raises(BadImage, match="megapixels"):
+        Photo(content)
+
+
+def test_importing_and_decoding_leave_the_programs_settings():
+    program = f"""
+import warnings, numpy
+from PIL import Image
+before = Image.MAX_IMAGE_PIXELS, list(warnings.filters)
+from dist_ssl.decoding.images import Photo
+Photo({encode(SCENE)!r}).array()
+assert (Image.MAX_IMAGE_PIXELS, warnings.filters) == before
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_a_pillow_image_that_is_handed_in_stays_whole():
+    image = Image.open(io.BytesIO(encode(SCENE, "JPEG")))
+    assert Photo(image).array(reduction=8).shape == (32, 48, 3) and image.size == (48, 32)

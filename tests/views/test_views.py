@@ -123,3 +123,12 @@ def test_padding_keeps_the_whole_image_and_strips_are_cheap():
     assert [CentreCrop(224, fit).cut(Photo(strip))[0].shape for fit in ("crop", "pad")] == [
         (224, 224, 3)
     ] * 2
+
+
+def test_colours_compile_as_one_graph():
+    views = Views(solarize=(0.5, 0.5))
+    augment = colour.Augment(views, colour.Normalise(MEAN, STD, torch.device("cpu"), torch.float64))
+    pixels = torch.randint(256, (8, 8, 8, 3), dtype=torch.uint8, generator=torch.manual_seed(0))
+    parameters = torch.from_numpy(colour.draw_parameters(views, 0, np.arange(8)))
+    compiled = torch.compile(augment.__call__, backend="aot_eager", fullgraph=True)
+    assert_close(compiled(pixels, parameters), augment(pixels, parameters))
