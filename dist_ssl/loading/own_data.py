@@ -99,7 +99,8 @@ def _probe(items: Any, sample: OwnSample) -> list[Any]:
         return []
     except MemoryError:
         raise no_memory_for(sample.name) from None
-    found = [pixels.shape, hashlib.sha256(np.ascontiguousarray(pixels).data).hexdigest()]
+    content = hashlib.sha256(np.ascontiguousarray(pixels).data).hexdigest()
+    found: list[Any] = [pixels.shape, content]
     # Labels of other kinds matter only to a method that asks for them.
     with suppress(UserError):
         found.append(plain_label(label, sample))

@@ -20,7 +20,7 @@ _LARGEST_RADIUS = 6  # three times the largest sigma
 # Columns of the parameters: three blends of three weights each, then these.
 HUE, GREY, SIGMA, SOLARIZE, PARAMETERS = 9, 10, 11, 12, 13
 # Floats in a piece that stays in a CPU core's cache through all operations.
-_CPU_PIECE = 400_000
+_CPU_PIECE = 300_000
 
 
 def draw_parameters(views: Views, view: int, seeds: np.ndarray) -> np.ndarray:

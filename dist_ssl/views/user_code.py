@@ -21,6 +21,11 @@ def resolve_transform(setting: str | Transform | None) -> Transform | None:
     """`views.transform` to a function. `module:function` is imported."""
     if not isinstance(setting, str):
         return setting
+    if "<" in setting:
+        raise UserError(
+            f"views.transform was given from Python, as {setting}, and cannot be imported. "
+            "Pass it to dist_ssl.train again."
+        )
     # `python -m dist_ssl` finds modules in the working folder, so `dist-ssl` must too.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())

@@ -210,6 +210,8 @@ def test_a_transform_is_found_by_name(monkeypatch):
     for name in ("numpy:absent", "absent:function", "numpy:pi", "numpy:ndarray"):
         with pytest.raises(UserError, match=f"views.transform: .*{name}"):
             resolve_transform(name)
+    with pytest.raises(UserError, match="given from Python"):
+        resolve_transform("mine:<lambda>")
 
 
 def test_short_passes_get_fewer_workers():
