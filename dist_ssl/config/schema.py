@@ -228,7 +228,7 @@ class WandB(Section):
 
 class Config(Section):
     run_dir: LocalPath | None = None
-    """null is `runs/<config name>-<hash>`, the hash being of what a resume may not change."""
+    """null is `runs/<config name>-<hash>`, one for each choice of what a resume may not change."""
     seed: Whole = 0
     """Decides the first weights, the order and the views."""
     data: Data = Data()

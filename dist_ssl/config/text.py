@@ -77,6 +77,8 @@ def _parse(content: bytes | str, origin: str) -> Any:
         problem = f"{error.context or ''} {error.problem}".strip()
         if "'\\t'" in problem:
             raise UserError(f"{origin}{line}: YAML allows no tab here. Use spaces.") from None
+        if "\xa0" in (getattr(error.problem_mark, "buffer", None) or ""):
+            problem += ", perhaps because of a no-break space. Replace those with plain spaces"
         raise UserError(
             f"{origin}{line}: {problem}. Check the indentation, and put quotes around text "
             "that holds any of { } [ ] : ? *"

@@ -3,16 +3,15 @@
 import copy
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
 from dist_ssl.config.fields import local_path, names_a_class
-from dist_ssl.decoding.images import Photo
+from dist_ssl.decoding.given import Given, open_given
+from dist_ssl.decoding.images import BadImage
 from dist_ssl.errors import UserError
 from dist_ssl.models.backbones import BackboneSpec, build_backbone
 from dist_ssl.models.own_module import check_is_like
@@ -29,14 +28,20 @@ def centre_crop(spec: BackboneSpec, fit: str) -> CentreCrop:
 
 @dataclass(frozen=True)
 class Preprocess:
-    """A Pillow image or a path to `(3, S, S)` float32, exactly as `eval` and `embed` do it."""
+    """An image to `(3, S, S)` float32, exactly as `eval` and `embed` do it.
+
+    It takes a Pillow image, an `(H, W, C)` uint8 array, a path or encoded bytes.
+    """
 
     spec: BackboneSpec
     fit: str
 
-    def __call__(self, image: Image.Image | str | os.PathLike[str]) -> Tensor:
-        photo = Photo(image if isinstance(image, Image.Image) else Path(image).read_bytes())
-        (view,) = centre_crop(self.spec, self.fit).cut(photo)
+    def __call__(self, image: Given) -> Tensor:
+        try:
+            (view,) = centre_crop(self.spec, self.fit).cut(open_given(image, "The image"))
+        except BadImage as error:
+            name = image if isinstance(image, str | os.PathLike) else "The image"
+            raise UserError(f"{name} cannot be used: {error}.") from None
         normalise = Normalise(self.spec.mean, self.spec.std, torch.device("cpu"), torch.float32)
         return normalise(torch.from_numpy(np.array(view))[None])[0].contiguous()
 

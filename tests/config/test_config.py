@@ -47,6 +47,7 @@ def test_a_name_stays_text(tmp_path, name):
     [
         ("seed: 1\nseed: 2", "line 2: the key seed is given twice"),
         ("optim:\n\tlr: 1", "line 2: YAML allows no tab"),
+        ("seed:\xa01\nrun_dir: a", "no-break space"),
         ("train:\n  batchsize: 4", "nearest known key is train.batch_size"),
         ("lr: 1", "nearest known key is optim.lr"),
         ("optim.lr: 1", "nest it"),

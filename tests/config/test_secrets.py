@@ -1,0 +1,100 @@
+"""Secrets are planted in every setting that takes text, and must be found nowhere."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dist_ssl.config.changes import check_changes, fixed_settings, flatten
+from dist_ssl.config.loading import load_config, stored_config
+from dist_ssl.console import printable
+from dist_ssl.errors import UserError
+from dist_ssl.redaction import redact, redact_arguments, redact_tree
+from tests.rigs.plugins import Small, Troubled
+
+OWN = {"method.name": f"{__name__}:Method", "model.backbone": f"{__name__}:Backbone"}
+URLS = [
+    "https://me:{}@host.invalid/a.tar",
+    "s3://key:a/{}@bucket/a.tar",
+    "https://host.invalid/a?X-Amz-Signature={}&b=1",
+    "https://host.invalid/it's.tar?name=o'hara&k={}",
+    "az://container/a.tar?sv=1&se={}",
+]
+ASSIGNMENTS = ["hf_token={}", "user=me password='a {}'", "Bearer {}"]
+NAMES = ["hf_token", "token", "apiKey", "aws_secret_access_key", "password", "Authorization"]
+SECRETS = st.from_regex(r"Zq[A-Za-z0-9]{10,30}", fullmatch=True)
+
+
+class Backbone(Small):
+    def __init__(self, hf_token, **_):
+        assert hf_token.startswith("Zq")
+        super().__init__()
+
+
+class Method(Troubled):
+    def __init__(self, feature_dim, hidden_dim, out_dim, hf_token, **_):
+        assert hf_token.startswith("Zq")
+        super().__init__(feature_dim, hidden_dim, out_dim)
+
+
+def takes(key, value):
+    try:
+        load_config({}, OWN | {key: value})
+    except UserError:
+        return False
+    return True
+
+
+KEYS = list(flatten(load_config({}, OWN)))
+
+
+def arguments(secret):
+    nested = dict.fromkeys(NAMES, secret) | {"urls": [it.format(secret) for it in URLS]}
+    return {**nested, "deeper": [nested], "texts": [it.format(secret) for it in ASSIGNMENTS]}
+
+
+@pytest.mark.parametrize("key", KEYS)
+@settings(max_examples=8)
+@given(SECRETS, st.sampled_from(URLS), st.sampled_from(NAMES))
+def test_no_setting_gives_a_secret_away(key, secret, url, name):
+    for value in (url.format(secret), [url.format(secret)], {"a": {name: secret}}):
+        typed = f"{key}={value if isinstance(value, str) else json.dumps(value)}"
+        try:
+            written = json.dumps(load_config({"method": {"name": "a:B"}}, [typed]).saved())
+        except UserError as error:
+            written = printable(str(error))
+        assert secret not in written + redact_arguments([typed])[0]
+
+
+@given(SECRETS, st.sampled_from(URLS + ASSIGNMENTS), st.sampled_from(["{}", "'{}'", "({}),"]))
+def test_no_message_gives_a_secret_away(secret, form, around):
+    cleaned = redact(f"Cannot read {around.format(form.format(secret))} today.")
+    assert secret not in cleaned and cleaned.startswith("Cannot") and cleaned.endswith(" today.")
+
+
+@given(SECRETS, st.sampled_from(NAMES))
+def test_a_renewed_or_stored_secret_is_the_same_run(secret, name):
+    old, new = (load_config({}, {"model.args": arguments(it)}) for it in ("Zq-earlier", secret))
+    with_secret = old.model_dump(mode="json")
+    for saved in (old.saved(), with_secret):
+        assert check_changes(stored_config(saved), new, branch=False) == []
+    assert fixed_settings(old) == fixed_settings(new)
+    assert secret not in redact_arguments([f"model.args.hub.{name}={secret}"])[0]
+
+
+def test_a_url_that_was_saved_with_part_of_its_query_is_the_same_run():
+    config = load_config({}, {"model.args.url": "https://host/a?name=o'hara&sig=1"})
+    saved = config.saved()
+    saved["model"]["args"]["url"] = "https://host/a'hara&sig=1"
+    assert check_changes(stored_config(saved), config, branch=False) == []
+
+
+def test_innocent_values_stay():
+    args = {"class_token": False, "reg_tokens": 4, "max_tokens": 4096, "token_drop": 0.5}
+    args |= {"global_pool": "token", "mask_token": "[MASK]", "token_mixer": "pool", "token": True}
+    args |= {"set": "hf://datasets/a/b@main/x?.tar", "url": "http://host:80/a@b", "key": "cls"}
+    args |= {"folder": "/data/token=7/a.tar"}
+    assert redact_tree(args) == args
+    typed = [f"model.args.{key}={value}" for key, value in args.items() if key != "token"]
+    assert redact_arguments(typed) == typed
