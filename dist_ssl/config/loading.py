@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -13,7 +13,7 @@ from dist_ssl.config import text, trees, validation
 from dist_ssl.config.changes import is_fixed
 from dist_ssl.config.fields import is_url
 from dist_ssl.config.schema import SECTIONS as SECTIONS
-from dist_ssl.config.schema import Config, Data
+from dist_ssl.config.schema import Config, Data, Provenance
 from dist_ssl.config.trees import Overrides, Tree
 from dist_ssl.errors import UserError
 
@@ -31,6 +31,7 @@ class _Release:
     presets: Tree
 
     def fill(self, tree: Tree) -> Tree:
+        validation.check_sections(tree)
         own = self.defaults.get(validation.method_name(tree), {})
         return trees.merge(self.defaults.get("all", {}), own, tree)
 
@@ -61,14 +62,20 @@ def config_name(config: ConfigSource) -> str:
 def load_config(config: ConfigSource, overrides: Overrides = ()) -> Config:
     """The result also knows what the same arguments meant in earlier releases."""
     chain, last = _read_with_bases(config, Path(), ()), trees.of_overrides(overrides)
-    files = [tree for _, tree in chain]
-    loaded = validation.validate(trees.merge({}, *files, *last))
+    chosen = _keys(trees.merge({}, *(tree for preset, tree in chain if not preset), *last))
+
+    def under(release: _Release, former: Sequence[Config] = ()) -> Config:
+        files = [release.presets.get(preset, tree) for preset, tree in chain]
+        loaded = validation.validate(release.fill(trees.merge({}, *files, *last)))
+        inherited = _inherited(loaded, [*files, trees.merge({}, *last)])
+        return loaded.noting(Provenance(chosen, inherited, tuple(former)))
+
+    today, *earlier = _releases()
     former = []
-    for release in _releases()[1:]:
-        then = [release.presets.get(preset, tree) for preset, tree in chain]
+    for release in earlier:
         with suppress(UserError):  # No run was begun with a command that the release refused.
-            former.append(validation.validate(release.fill(trees.merge({}, *then, *last))))
-    return loaded.noting(former, _inherited(loaded, [*files, trees.merge({}, *last)]))
+            former.append(under(release))
+    return under(today, former)
 
 
 def build_config(tree: Tree, overrides: Overrides = ()) -> Config:
@@ -124,6 +131,11 @@ def _find(config: object, folder: Path) -> Path:
             f"The presets are: {', '.join(preset_names())}."
         )
     return PRESETS / f"{name}.yaml"
+
+
+def _keys(tree: Tree) -> frozenset[str]:
+    sections = {name: it for name, it in tree.items() if isinstance(it, dict)}
+    return frozenset(tree) | {f"{name}.{key}" for name, it in sections.items() for key in it}
 
 
 def _inherited(config: Config, layers: list[Tree]) -> dict[str, Tree]:

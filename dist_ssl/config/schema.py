@@ -1,5 +1,6 @@
 """Every setting, with its default. The docstrings are the source of docs/config.md."""
 
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, ByteSize, Field, PrivateAttr, SerializeAsAny, model_validator
@@ -36,6 +37,8 @@ class Data(Section):
     """Places in the data that each batch draws from."""
     skip_shards: Names = []  # noqa: RUF012
     """Shards that are not read. Their samples keep their places and are replaced."""
+    max_bad_share: Share = 0.01
+    """Share of the images that may be unreadable, and replaced, before the run stops."""
     cache_dir: LocalPath | None = None
     """For remote and compressed shards; null is the node's temporary folder."""
     cache_size: Annotated[ByteSize, Field(le=10**30)] = ByteSize(100 * 10**9)
@@ -226,6 +229,18 @@ class WandB(Section):
     """Upload the final backbone."""
 
 
+@dataclass(frozen=True)
+class Provenance:
+    """Where a loaded config's values came from. It is neither saved nor compared."""
+
+    # The dotted keys that the user set.
+    chosen: frozenset[str] = frozenset()
+    # By section: the method's own defaults for the keys that were set for another method.
+    inherited: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # What the same command meant in earlier releases, from the newest to the oldest.
+    former: tuple["Config", ...] = ()
+
+
 class Config(Section):
     run_dir: LocalPath | None = None
     """null is `runs/<config name>-<hash>`, one for each choice of what a resume may not change."""
@@ -241,10 +256,7 @@ class Config(Section):
     eval: Eval = Eval()
     log: Log = Log()
     wandb: WandB = WandB()
-    # What the same command meant in earlier releases, from the newest to the oldest.
-    _former: tuple["Config", ...] = PrivateAttr(())
-    # By section: the method's own defaults for the keys that were set for another method.
-    _inherited: dict[str, dict[str, Any]] = PrivateAttr({})
+    _provenance: Provenance = PrivateAttr(Provenance())
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Config) and vars(self) == vars(other)
@@ -255,14 +267,19 @@ class Config(Section):
             raise ValueError("views.small_min_scale must not exceed views.min_scale")
         return self
 
-    def noting(self, former: "list[Config]", inherited: dict[str, Any]) -> "Config":
+    def noting(self, provenance: Provenance) -> "Config":
         config = self.model_copy()
-        config._former, config._inherited = tuple(former), inherited
+        config._provenance = provenance
         return config
 
     def meanings(self) -> "list[Config]":
         """This config, then what its command meant in each earlier release."""
-        return [self, *(it.model_copy(update={"run_dir": self.run_dir}) for it in self._former)]
+        former = self._provenance.former
+        return [self, *(it.model_copy(update={"run_dir": self.run_dir}) for it in former)]
+
+    def was_chosen(self, key: str) -> bool:
+        """By the user's own file, dict or overrides, and not by a preset or a default."""
+        return key in self._provenance.chosen
 
     def inherited_settings(self) -> list[str]:
         """Log lines on the values that a preset or base chose for another method."""
@@ -270,7 +287,7 @@ class Config(Section):
         return [
             f"{section}.{key} is {values[section][key]}, inherited from settings for another "
             f"method; {self.method.name}'s own default is {default}."
-            for section, defaults in self._inherited.items()
+            for section, defaults in self._provenance.inherited.items()
             for key, default in defaults.items()
             if values[section][key] != default
         ]
@@ -281,7 +298,7 @@ class Config(Section):
 
 
 SECTIONS: dict[str, type[Section]] = {
-    name: field.annotation
-    for name, field in Config.model_fields.items()
-    if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
+    name: it.annotation
+    for name, it in Config.model_fields.items()
+    if isinstance(it.annotation, type) and issubclass(it.annotation, Section)
 }

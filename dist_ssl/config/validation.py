@@ -23,11 +23,15 @@ _SHORT.maxstring, _SHORT.maxlevel = 200, 3
 _ANY_METHOD = methods.MethodSettings(name=DEFAULT_METHOD)
 
 
-def check_all_but_the_method(tree: Tree) -> Config:
-    """Quick, since only a method's own settings need torch. The result's `method` means nothing."""
+def check_sections(tree: Tree) -> None:
     for name in SECTIONS:
         if not isinstance(tree.get(name, {}), dict):
             raise UserError(f"{name} is a section: give its keys, as in {name}.KEY=VALUE.")
+
+
+def check_all_but_the_method(tree: Tree) -> Config:
+    """Quick, since only a method's own settings need torch. The result's `method` means nothing."""
+    check_sections(tree)
     name = method_name(tree)
     if name not in methods.BUILT_IN and not names_a_class(name):
         raise UserError(

@@ -135,3 +135,10 @@ def test_settings_meant_for_another_method_are_named():
         "views.blur",
     }
     assert load_config("cifar10/dino").inherited_settings() == []
+
+
+def test_a_presets_value_was_not_chosen():
+    config = load_config({"base": "adapt", "optim": {"lr": 1e-3}}, ["train.epochs=3"])
+    for meaning in config.meanings():
+        assert meaning.was_chosen("optim.lr") and meaning.was_chosen("train.epochs")
+        assert not meaning.was_chosen("train.batch_size") and not meaning.was_chosen("seed")

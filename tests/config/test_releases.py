@@ -14,8 +14,8 @@ from dist_ssl.config import trees
 from dist_ssl.config.changes import as_begun, check_changes, flatten
 from dist_ssl.config.loading import load_config, stored_config
 from dist_ssl.errors import UserError
-from dist_ssl.runs import folder
-from tests.rigs.jobs import ROOT
+from dist_ssl.runs import checkpoints, folder
+from tests.rigs.jobs import ROOT, Job, status
 
 RELEASED = Path(__file__).with_name("released")
 PRESETS = json.loads((RELEASED / "presets.json").read_text())
@@ -95,3 +95,15 @@ def test_a_default_folder_is_known_by_what_it_holds(tmp_path, monkeypatch):
     assert found("log.every_steps=3") == str(tmp_path / FOLDER)
     (tmp_path / FOLDER / folder.CONFIG).unlink()
     assert found() == str(tmp_path / FOLDER)
+
+
+def test_a_released_run_resumes_and_branches_under_a_changed_preset(tmp_path):
+    shutil.copytree(RELEASED / "runs", tmp_path / "runs")
+    command = ["train", "imagenet/simclr", f"data.train={ROOT}/tests/stored/1/shards", *SETTINGS]
+    branch = [f"train.branch_from={FOLDER}", "run_dir=branch", "optim.lr=0.1"]
+    for settings, word, run in ((branch, "Branching", "branch"), ([], "Resuming", FOLDER)):
+        said = Job(*command, *settings, cwd=tmp_path).succeeds().stderr
+        assert word in said and "model.zero_init_residual=False (now True)" in said
+        assert status(tmp_path / run)["state"] == "finished"
+        assert not checkpoints.read_newest(tmp_path / run).config().model.zero_init_residual
+    assert len(list((tmp_path / "runs").iterdir())) == 1

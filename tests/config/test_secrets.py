@@ -1,6 +1,7 @@
 """Secrets are planted in every setting that takes text, and must be found nowhere."""
 
 import json
+import random
 
 import pytest
 from hypothesis import given, settings
@@ -11,7 +12,11 @@ from dist_ssl.config.loading import load_config, stored_config
 from dist_ssl.console import printable
 from dist_ssl.errors import UserError
 from dist_ssl.redaction import redact, redact_arguments, redact_tree
+from dist_ssl.trained.export import export
+from tests.rigs.jobs import Job, status
 from tests.rigs.plugins import Small, Troubled
+from tests.rigs.runs import TINY
+from tests.rigs.servers import FileServer
 
 OWN = {"method.name": f"{__name__}:Method", "model.backbone": f"{__name__}:Backbone"}
 URLS = [
@@ -98,3 +103,39 @@ def test_innocent_values_stay():
     assert redact_tree(args) == args
     typed = [f"model.args.{key}={value}" for key, value in args.items() if key != "token"]
     assert redact_arguments(typed) == typed
+
+
+def test_no_file_holds_a_secret(tmp_path, shards):
+    draws, run = random.Random(0), tmp_path / "run"
+    # These name code or weights that must exist. The test above covers them.
+    unplanted = {"run_dir", "model.init", "train.branch_from", "data.cache_dir", *OWN}
+    texts = [key for key in KEYS if key not in unplanted and takes(key, URLS[0])]
+    assert {"wandb.name", "data.train", "eval.label_field"} < set(texts)
+    secrets, said = [f"Zq{draws.getrandbits(64):x}" for _ in range(2)], ""
+    with FileServer(shards) as server:
+        for stop, secret in zip((2, 3), secrets, strict=True):
+            server.token = f"o%27{secret}"
+            host = server.url.replace("//", f"//me:{secret}@")
+            data = f"{host}/{min(shards.glob('*.tar')).name}?token=o%27{secret}"
+            planted = {key: draws.choice(URLS).format(secret) for key in texts}
+            planted |= dict.fromkeys(["data.train", "eval.train", "eval.test"], data)
+            # W&B allows no URL here. A resume may not change the last.
+            planted |= dict.fromkeys(["wandb.project", "wandb.entity"], f"hf_token={secret}")
+            planted["model.init_prefix"] = URLS[0].format(secret)
+            planted |= {key: json.dumps(arguments(secret)) for key in KEYS if key.endswith(".args")}
+            plain = {"run_dir": run, "train.stop_at_step": stop, "train.batch_size": 4}
+            plain |= {"wandb.mode": "offline", "wandb.artifact": True, "eval.every_epochs": 0}
+            typed = [f"{key}={value}" for key, value in (planted | OWN | plain).items()]
+            said += Job("train", TINY, *typed).succeeds().stderr
+        again = [f"model.args.hf_token={secret}", "eval.label_field=null"]
+        said += Job("embed", run, data, tmp_path / "vectors", *again).succeeds().stderr
+    for name in ("a.safetensors", "a.onnx"):
+        export(run, tmp_path / name, backbone=Backbone(secret))
+    assert "Resuming" in said and status(run)["step"] == 3
+    written = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    assert (
+        sum(b"host.invalid" in it for path, it in written.items() if path.suffix == ".wandb") == 2
+    )
+    for secret in secrets:
+        assert secret not in said
+        assert [path for path, content in written.items() if secret.encode() in content] == []
