@@ -1,6 +1,8 @@
 """The `doctor` command: checks of a machine or cluster, each problem with its fix."""
 
+import os
 import shutil
+import statistics
 import sys
 import tempfile
 import time
@@ -19,15 +21,17 @@ from dist_ssl.config.schema import Config
 from dist_ssl.console import count_bytes
 from dist_ssl.distributed.collectives import sum_over_ranks
 from dist_ssl.distributed.hardware import has_native_bf16
+from dist_ssl.distributed.rdma import active_adapters, obstacle
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import Failure, Stopped, UserError
 from dist_ssl.job.trial import try_steps
-from dist_ssl.loading.loader import SHARED_MEMORY
-from dist_ssl.reporting.tracker import is_logged_in
+from dist_ssl.processes.sharing import SHARED_MEMORY
+from dist_ssl.reporting.wandb_client import is_logged_in
 
 OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"
 _LITTLE_SPACE = 2**30
 _COLLECTIVE_BYTES = 32 * 2**20
+_SMALL_BYTES = 4000  # About what a batch-norm layer sends, which waits on latency alone.
 _SECONDS_FOR_A_FILE_TO_SHOW = 3
 
 
@@ -72,6 +76,7 @@ def _of_this_node(world: World, run_folder: Path, config: Config | None) -> list
     findings = [
         Finding(OK, "versions", f"Python {sys.version.split()[0]}, {', '.join(packages)}"),
         _devices(world, config),
+        _rdma(world),
     ]
     cache = Path((config and config.data.cache_dir) or tempfile.gettempdir())
     for topic, path, fix in (
@@ -113,21 +118,41 @@ def _devices(world: World, config: Config | None) -> Finding:
     return Finding(OK, "devices", text)
 
 
-def _collective(world: World) -> Finding:
-    if world.size == 1:
-        return Finding(
-            NOTE, "collective", "One rank. Run doctor under torchrun to test the network."
-        )
-    own = torch.full((_COLLECTIVE_BYTES // 4,), world.rank % 7 + 1.0, device=world.device)
+def _rdma(world: World) -> Finding:
+    adapters = ", ".join(active_adapters())
+    if not adapters:
+        return Finding(OK, "RDMA", "no active InfiniBand or RoCE adapter; nodes talk over TCP")
+    if os.environ.get("NCCL_IB_DISABLE") == "1" or os.environ.get("NCCL_NET") == "Socket":
+        return Finding(NOTE, "RDMA", f"NCCL_IB_DISABLE or NCCL_NET keeps NCCL off {adapters}.")
+    if fault := obstacle():
+        matters = world.device.type == "cuda" and world.size > world.local_size
+        text = f"NCCL cannot use {adapters} on {gethostname()}. {fault}"
+        return Finding(PROBLEM if matters else NOTE, "RDMA", text)
+    return Finding(OK, "RDMA", f"{adapters} can be used")
+
+
+def _time_sums(size: int, rounds: int, world: World) -> tuple[list[float], bool]:
+    """The seconds of each all-reduce of `size` bytes, and whether all sums were right."""
+    own = torch.full((size // 4,), world.rank % 7 + 1.0, device=world.device)
     expected = sum(rank % 7 + 1 for rank in range(world.size))
     seconds, right = [], True
-    for _ in range(4):
+    for _ in range(rounds):
         started = time.perf_counter()
         total = sum_over_ranks(own)
         total[0].item()  # Waits for the device.
         seconds.append(time.perf_counter() - started)
         right &= bool((total == expected).all())
-    if not all(world.gather(right)):
+    return seconds, right
+
+
+def _collective(world: World) -> Finding:
+    if world.size == 1:
+        return Finding(
+            NOTE, "collective", "One rank. Run doctor under torchrun to test the network."
+        )
+    seconds, right = _time_sums(_COLLECTIVE_BYTES, 4, world)
+    small, small_is_right = _time_sums(_SMALL_BYTES, 21, world)
+    if not all(world.gather(right and small_is_right)):
         return Finding(
             PROBLEM,
             "collective",
@@ -137,7 +162,8 @@ def _collective(world: World) -> Finding:
     return Finding(
         OK,
         "collective",
-        f"all_reduce over {world.size} ranks is right; bus bandwidth {count_bytes(rate)}/s",
+        f"all_reduce over {world.size} ranks is right; bus bandwidth {count_bytes(rate)}/s; "
+        f"{count_bytes(_SMALL_BYTES)} take {1000 * statistics.median(small):.2f} ms",
     )
 
 

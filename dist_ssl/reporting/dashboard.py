@@ -4,7 +4,7 @@ from typing import Any
 
 from dist_ssl.errors import Failure, UserError, missing_extra
 from dist_ssl.reporting.charts import SECTIONS
-from dist_ssl.reporting.tracker import is_logged_in
+from dist_ssl.reporting.wandb_client import is_logged_in
 
 
 def build_workspace(entity: str, project: str) -> Any:

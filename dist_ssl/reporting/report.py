@@ -2,7 +2,9 @@
 
 import base64
 import math
+import re
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +12,11 @@ import jinja2
 
 from dist_ssl.config import text
 from dist_ssl.config.schema import Config
+from dist_ssl.console import printable
 from dist_ssl.files import write_atomically
 from dist_ssl.reporting.charts import SECTIONS, Chart
 from dist_ssl.runs import folder
-from dist_ssl.runs.metrics import Row
+from dist_ssl.runs.metrics import Row, read_rows
 
 _MOST_POINTS = 600
 _MOST_SHEETS = 6
@@ -45,40 +48,25 @@ class Curve:
         return self._kept if self._kept[-1] == self.last else [*self._kept, self.last]
 
 
-class Report:
-    def __init__(self, run_dir: Path, config: Config, total_steps: int) -> None:
-        self.run_dir, self.config, self.total_steps = run_dir, config, total_steps
+class Curves:
+    """The charts of a run's rows."""
+
+    def __init__(self, rows: Iterable[Row] = ()) -> None:
         self.curves: dict[str, Curve] = defaultdict(Curve)
-        self.warnings: list[str] = []
+        for row in rows:
+            self.add(row)
 
     def add(self, row: Row) -> None:
         for name, value in row.items():
             if isinstance(value, int | float) and math.isfinite(value):
                 self.curves[name].add(row["step"], value)
 
-    def write(self, state: str, step: int, error: str | None = None) -> None:
+    def html(self) -> str:
         sections = {
             name: [self._draw(it) for it in charts if it.metrics[0] in self.curves]
             for name, charts in SECTIONS.items()
         }
-        pictures = self.run_dir / folder.PICTURES
-        sheets = sorted(pictures.glob("neighbours-*.jpg"))
-        if len(sheets) > _MOST_SHEETS:
-            last = len(sheets) - 1
-            sheets = [sheets[last * n // (_MOST_SHEETS - 1)] for n in range(_MOST_SHEETS)]
-        page = _TEMPLATES.get_template("report.html").render(
-            name=self.run_dir.name,
-            config=self.config,
-            config_text=text.dump(self.config.saved()),
-            state=state,
-            step=step,
-            total_steps=self.total_steps,
-            warnings=[*self.warnings, *filter(None, [error])],
-            sections=sections,
-            pairs=[_inline(path) for path in pictures.glob("pairs.jpg")],
-            neighbours=[(int(path.stem.partition("-")[2]), _inline(path)) for path in sheets],
-        )
-        write_atomically(self.run_dir / folder.REPORT, page.encode(errors="replace"), durable=False)
+        return _TEMPLATES.get_template("curves.html").render(sections=sections)
 
     def _draw(self, chart: Chart) -> dict[str, Any]:
         curves = {name: self.curves[name] for name in chart.metrics if name in self.curves}
@@ -110,6 +98,46 @@ class Report:
                 for name, curve in curves.items()
             ],
         }
+
+
+def curves_html(run_dir: Path) -> str:
+    """The report's charts, as a fragment that needs nothing from its page and restyles nothing."""
+    return Curves(read_rows(run_dir)).html()
+
+
+def neighbour_sheets(run_dir: Path) -> list[tuple[int, Path]]:
+    """Ours, by step. Any other file in the folder is somebody else's."""
+    paths = (run_dir / folder.PICTURES).glob("neighbours-*.jpg")
+    named = ((re.fullmatch(r"neighbours-([0-9]{8,})", path.stem), path) for path in paths)
+    return sorted((int(name[1]), path) for name, path in named if name and path.is_file())
+
+
+class Report:
+    def __init__(self, run_dir: Path, config: Config, total_steps: int) -> None:
+        self.run_dir, self.config, self.total_steps = run_dir, config, total_steps
+        self.curves = Curves()
+        self.warnings: list[str] = []
+
+    def write(self, state: str, step: int, error: str | None = None) -> None:
+        sheets = neighbour_sheets(self.run_dir)
+        if len(sheets) > _MOST_SHEETS:
+            last = len(sheets) - 1
+            sheets = [sheets[last * n // (_MOST_SHEETS - 1)] for n in range(_MOST_SHEETS)]
+        pairs = self.run_dir / folder.PICTURES / "pairs.jpg"
+        saved = self.config.saved()
+        page = _TEMPLATES.get_template("report.html").render(
+            name=printable(self.run_dir.name),
+            config=saved,
+            config_text=text.dump(saved),
+            state=state,
+            step=step,
+            total_steps=self.total_steps,
+            warnings=[printable(it) for it in (*self.warnings, error) if it],
+            curves=self.curves.html(),
+            pairs=[_inline(pairs)] if pairs.is_file() else [],
+            neighbours=[(at, _inline(path)) for at, path in sheets],
+        )
+        write_atomically(self.run_dir / folder.REPORT, page.encode(errors="replace"), durable=False)
 
 
 def _round_ticks(low: float, high: float) -> list[float]:

@@ -1,22 +1,26 @@
 """Sends a run's rows, pictures and warnings everywhere they go. Only the first rank has one."""
 
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 
 from dist_ssl.config.schema import Config
-from dist_ssl.console import printable, say
+from dist_ssl.console import LiveOutput, in_notebook, say
+from dist_ssl.errors import Stopped
 from dist_ssl.files import write_atomically
-from dist_ssl.reporting.report import Report
+from dist_ssl.reporting.report import Report, neighbour_sheets
 from dist_ssl.reporting.tracker import Tracker
 from dist_ssl.runs import folder
 from dist_ssl.runs.metrics import MetricsFile, Row, read_rows
 
 _SECONDS_BETWEEN_REPORTS = 30
+_SECONDS_BETWEEN_LIVE_CURVES = 2
 # A stopping job has 30 s before torchrun kills it.
 _SECONDS_FOR_WANDB = {"interrupted": 10, "failed": 20, "paused": 45, "finished": 45}
 _SECONDS_FOR_AN_ARTIFACT = 900
+_REPORT, _PICTURES, _WANDB = "Drawing the report", "Saving a picture", "Logging to W&B"
 _SHOWN = {
     "loss": "loss {:.4f}",
     "lr": "lr {:.2e}",
@@ -37,7 +41,10 @@ def duration(seconds: float) -> str:
 
 
 class Reporter:
-    """`resumed_at` is None for a run that starts afresh."""
+    """`resumed_at` is None for a run that starts afresh.
+
+    `metrics.jsonl` is part of the run's record, so its faults raise. No other fault does.
+    """
 
     def __init__(
         self, run_dir: Path, config: Config, total_steps: int, resumed_at: int | None, run_id: str
@@ -45,46 +52,84 @@ class Reporter:
         self.run_dir, self.config = run_dir, config
         self.metrics = MetricsFile(run_dir, resumed_at)
         self.report = Report(run_dir, config, total_steps)
+        self.tracker = Tracker(config, run_dir, run_id)
         self.last_evaluated: int | None = None
+        self._live = LiveOutput() if in_notebook() else None
+        self._failed: set[str] = set()
+        self._reported_at = self._shown_at = -float("inf")
         for row in read_rows(run_dir):
             self._note(row)
-        for path in (run_dir / folder.PICTURES).glob("neighbours-*.jpg"):
-            if resumed_at is None or int(path.stem.partition("-")[2]) > resumed_at:
-                path.unlink()
-        self.tracker = Tracker(config, run_dir, run_id)
-        self._reported_at = -float("inf")
+        with self.guard(_PICTURES):
+            for step, path in neighbour_sheets(run_dir):
+                if resumed_at is None or step > resumed_at:
+                    path.unlink()
+        with self.guard(_WANDB):
+            self.tracker.start()
+
+    @contextmanager
+    def guard(self, activity: str) -> Iterator[None]:
+        """For a block that only reports, and holds no collective. Says its first fault alone."""
+        try:
+            yield
+        except Stopped:
+            raise
+        except Exception as error:
+            if activity not in self._failed:
+                self._failed.add(activity)
+                cause = f"{type(error).__name__}: {error}"
+                say(f"Warning: {activity} failed ({cause}). Training goes on.")
 
     def log(self, row: Row) -> None:
         self.metrics.append(row)
-        self.tracker.log(row)
         self._note(row)
+        with self.guard(_WANDB):
+            self.tracker.log(row)
         if "loss" not in row or time.monotonic() - self._reported_at > _SECONDS_BETWEEN_REPORTS:
-            self.report.write("running", row["step"])
+            with self.guard(_REPORT):
+                self.report.write("running", row["step"])
             self._reported_at = time.monotonic()
+        if time.monotonic() - self._shown_at > _SECONDS_BETWEEN_LIVE_CURVES:
+            self._show_curves()
 
     def picture(self, kind: str, file_name: str, jpeg: bytes, step: int) -> None:
-        path = self.run_dir / folder.PICTURES / file_name
-        path.parent.mkdir(exist_ok=True)
-        write_atomically(path, jpeg, durable=False)
-        self.tracker.log_picture(kind, path, step)
+        with self.guard(_PICTURES):
+            path = self.run_dir / folder.PICTURES / file_name
+            path.parent.mkdir(exist_ok=True)
+            write_atomically(path, jpeg, durable=False)
+            self.tracker.log_picture(kind, path, step)
 
     def warn(self, title: str, text: str) -> None:
         say(f"Warning: {title}. {text}")
         self.report.warnings.append(f"{title}. {text}")
-        self.tracker.alert(title, text)
+        with self.guard(_WANDB):
+            self.tracker.alert(title, text)
 
     def write_last_report(self, state: str, step: int, error: str | None) -> None:
-        with suppress(OSError):
-            self.report.write(state, step, error and printable(error))
+        with self.guard(_REPORT):
+            self.report.write(state, step, error)
+        self._show_curves()
 
     def finish_tracking(self, state: str) -> None:
-        seconds = _SECONDS_FOR_WANDB[state]
-        if state == "finished" and self.config.wandb.artifact:
-            self.tracker.log_backbone(self.run_dir / folder.BACKBONE)
-            seconds = _SECONDS_FOR_AN_ARTIFACT
-        self.tracker.finish(failed=state == "failed", seconds=seconds)
+        with self.guard(_WANDB):
+            seconds = _SECONDS_FOR_WANDB[state]
+            if state == "finished" and self.config.wandb.artifact:
+                self.tracker.log_backbone(self.run_dir / folder.BACKBONE)
+                seconds = _SECONDS_FOR_AN_ARTIFACT
+            self.tracker.finish(state, seconds)
+
+    def close(self) -> None:
+        """Leave no thread, process or open file. A W&B run that is still open ends as failed."""
+        self.finish_tracking("failed")
+        self.metrics.close()
 
     def _note(self, row: Row) -> None:
-        self.report.add(row)
         if "loss" not in row:
             self.last_evaluated = row["step"]
+        with self.guard(_REPORT):
+            self.report.curves.add(row)
+
+    def _show_curves(self) -> None:
+        if self._live:
+            with self.guard(_REPORT):
+                self._live.draw({"text/html": self.report.curves.html()})
+        self._shown_at = time.monotonic()

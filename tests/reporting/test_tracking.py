@@ -7,7 +7,6 @@ import re
 import subprocess
 import sys
 
-import pytest
 import yaml
 
 from dist_ssl.config.loading import load_config
@@ -17,20 +16,9 @@ from dist_ssl.reporting.report import Curve
 from tests.rigs import files, jobs
 from tests.rigs.jobs import ROOT, Job, column, rows, status, wait_for_step, wait_until
 from tests.rigs.runs import arguments, assert_same_state, train
-from tests.rigs.wandb_server import WandbServer
+from tests.rigs.wandb_server import steps_with
 
 ONLINE = "wandb.mode=auto"
-
-
-@pytest.fixture
-def service():
-    with WandbServer() as server:
-        server.env = {"WANDB_BASE_URL": server.url, "WANDB_API_KEY": "k" * 40}
-        yield server
-
-
-def steps_with(history, name):
-    return [row["step"] for row in history.values() if name in row]
 
 
 def test_one_online_run_through_a_resume_and_an_outage(tmp_path, shards, service):
@@ -54,6 +42,7 @@ def test_one_online_run_through_a_resume_and_an_outage(tmp_path, shards, service
     history = service.history[status(run)["wandb_id"]]
     assert steps_with(history, "loss") == [*range(1, 7), *range(5, last + 1)]
     assert steps_with(history, "knn_top1")[:2] == [0, 8]
+    assert service.endings[status(run)["wandb_id"]] == {"preempting": True, "exitcode": 1}
     sent = b"".join(service.received)
     assert b"batch_size" in sent and b"media/images" not in sent and b'"keys"' not in sent
 

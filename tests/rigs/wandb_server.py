@@ -8,16 +8,23 @@ from collections import defaultdict
 from tests.rigs.servers import Loopback
 
 
+def steps_with(history, name):
+    return [row["step"] for row in history.values() if name in row]
+
+
 class WandbServer(Loopback):
-    """Enough for the real client. While `down`, it answers 503."""
+    """Enough for the real client. While `down`, it answers 503. `stopped` is the Stop button."""
 
     def __init__(self):
         self.down = False
+        self.stopped = False
         self.refused = 0
+        self.endings = defaultdict(dict)  # run id -> exitcode and preempting
         self.history = defaultdict(dict)  # run id -> line number -> row
         self.runs = {}
         self.received = []
         super().__init__()
+        self.env = {"WANDB_BASE_URL": self.url, "WANDB_API_KEY": "k" * 40}
 
     def answer(self, request):
         body = request.rfile.read(int(request.headers.get("Content-Length", 0)))
@@ -30,16 +37,21 @@ class WandbServer(Loopback):
         if request.path.endswith("/graphql"):
             result = {"data": self._graphql(**json.loads(body))}
         elif request.path.endswith("/file_stream"):
-            part = json.loads(body).get("files", {}).get("wandb-history.jsonl", {})
+            sent, run = json.loads(body), request.path.split("/")[-2]
+            self.endings[run] |= {it: sent[it] for it in ("exitcode", "preempting") if it in sent}
+            result = {"stopped": self.stopped}
+            part = sent.get("files", {}).get("wandb-history.jsonl", {})
             for number, line in enumerate(part.get("content", []), part.get("offset", 0)):
-                self.history[request.path.split("/")[-2]][number] = json.loads(line)
+                self.history[run][number] = json.loads(line)
         return request.reply(
             200, json.dumps(result).encode(), [("Content-Type", "application/json")]
         )
 
     def _graphql(self, query, variables=None, **_):
-        name = (variables or {}).get("name")
-        project = {"name": "dist-ssl", "entity": {"name": "team"}}
+        variables = variables or {}
+        name = variables.get("name")
+        entity = {"name": variables.get("entity") or "team"}
+        project = {"name": variables.get("project") or "dist-ssl", "entity": entity}
         match re.search(r"(?:query|mutation)\s+(\w*)", query)[1]:
             case "UpsertBucket":
                 if name:
