@@ -4,11 +4,12 @@
 ARG BASE=nvidia/cuda:13.0.3-base-ubuntu24.04
 
 FROM ${BASE} AS system
-# torch.compile needs a compiler and Python's headers at run time.
+# torch.compile needs a compiler and Python's headers at run time. NCCL needs the verbs libraries
+# for InfiniBand and RoCE, and silently uses TCP without them.
 # hadolint ignore=DL3008
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-        ca-certificates g++ python3 python3-dev python3-venv tini \
+        ca-certificates g++ ibverbs-providers libibverbs1 python3 python3-dev python3-venv tini \
     && rm -rf /var/lib/apt/lists/*
 
 FROM system AS wheel

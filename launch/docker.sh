@@ -5,7 +5,8 @@
 #   DATA=/mnt/imagenet RUNS=/mnt/runs launch/docker.sh \
 #       imagenet/simclr run_dir=/runs/a data.train=/data/shards
 #
-# For several nodes, run it on each with the variables of torchrun.sh.
+# For several nodes, run it on each with the variables of torchrun.sh. GPUS is docker's --gpus:
+# all, a count such as 1, or particular ones, such as device=1.
 set -euo pipefail
 
 if [[ " $*" != *" run_dir=/runs/"* ]]; then
@@ -18,12 +19,21 @@ mkdir -p "${RUNS:?set RUNS to the folder for run folders}"
 passed=()
 for name in $(compgen -e); do
   case $name in
-    WANDB_API_KEY | WANDB_BASE_URL | WANDB_MODE | HF_TOKEN | AWS_* | NCCL_* | GLOO_* | \
-      NNODES | NODE_RANK | NODE_ADDR | MASTER_* | NPROC_PER_NODE | MAX_RESTARTS | JOB_ID)
+    WANDB_*DIR | WANDB_*FILE | WANDB_*PATH | WANDB_*PATHS | WANDB_SERVICE) ;; # of the host alone
+    WANDB_* | HF_TOKEN | AWS_* | NCCL_* | GLOO_* | NNODES | NODE_RANK | NODE_ADDR | MASTER_* | \
+      NPROC_PER_NODE | MAX_RESTARTS | JOB_ID | RDZV_CONF)
       passed+=(--env "$name")
       ;;
   esac
 done
+
+# Without its devices, NCCL falls back from InfiniBand or RoCE to TCP, and does not say so.
+rdma=${RDMA_DEVICES-/dev/infiniband}
+[[ -e $rdma ]] && passed+=(--device "$rdma" --cap-add IPC_LOCK)
+
+# Compiled kernels outlive the container. Each node and user has a folder, since RUNS may be shared.
+kernels=/runs/.compile-cache-$(id -u)/$HOSTNAME
+passed+=(--env "TORCHINDUCTOR_CACHE_DIR=$kernels/inductor" --env "TRITON_CACHE_DIR=$kernels/triton")
 
 exec docker run --detach --name "${NAME:-dist-ssl}" --restart on-failure:3 --stop-timeout 60 \
   --gpus "${GPUS:-all}" --shm-size 16g --ulimit memlock=-1 --network host \

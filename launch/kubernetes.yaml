@@ -50,6 +50,7 @@ spec:
             - imagenet/simclr
             - run_dir=/shared/runs/simclr
             - data.train=/shared/shards
+            - data.cache_size=100GB # keep it below the scratch volume's sizeLimit
           env:
             - name: NNODES
               value: "2"
@@ -63,15 +64,27 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: status.podIP
+            - name: TORCHINDUCTOR_CACHE_DIR # outlives the pod; a folder for each node
+              value: /shared/compile-cache/dist-ssl-$(NODE_RANK)/inductor
+            - name: TRITON_CACHE_DIR
+              value: /shared/compile-cache/dist-ssl-$(NODE_RANK)/triton
             - name: WANDB_API_KEY # kubectl create secret generic wandb --from-literal=key=...
               valueFrom:
                 secretKeyRef:
                   name: wandb
                   key: key
                   optional: true
+          securityContext:
+            capabilities:
+              add: [IPC_LOCK] # EDIT: for RDMA; the baseline and restricted pod policies refuse it
           resources:
+            requests: # EDIT: for 8 GPUs
+              cpu: "64"
+              memory: 256Gi
+              ephemeral-storage: 120Gi
             limits:
               nvidia.com/gpu: 8 # EDIT: GPUs per node
+              # rdma/hca: 1 # EDIT: on InfiniBand or RoCE, your RDMA device plugin's resource
           volumeMounts:
             - name: shared
               mountPath: /shared
@@ -88,4 +101,5 @@ spec:
             medium: Memory
             sizeLimit: 16Gi
         - name: scratch # the shard cache
-          emptyDir: {}
+          emptyDir:
+            sizeLimit: 120Gi

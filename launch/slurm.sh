@@ -7,6 +7,7 @@
 #SBATCH --job-name=dist-ssl
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --signal=B:USR1@180
 #SBATCH --requeue
 #SBATCH --open-mode=append
@@ -46,8 +47,9 @@ step=$!
 trap 'scancel --signal=USR1 "$SLURM_JOB_ID"' USR1 # The time limit is near: save and stop.
 trap : TERM                                       # The ranks get it too. Wait while they save.
 while kill -0 "$step" 2>/dev/null; do wait "$step"; done
-wait "$step" && exit 0 # Finished or paused.
+wait "$step" && exit 0 # Finished, paused, or stopped from W&B.
 
+grep -qsx stopped "$DIST_SSL_MISTAKE_FILE" && exit 0
 [[ -s $DIST_SSL_MISTAKE_FILE ]] && exit 2
 # After scancel the job is no longer running, and a requeue would bring it back.
 [[ $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) == RUNNING ]] || exit 1

@@ -10,7 +10,8 @@
 #   NODE_ADDR     this node's address, if the others cannot reach it by its host name
 # Also: NPROC_PER_NODE, MAX_RESTARTS (default 3), JOB_ID, RDZV_CONF.
 #
-# Exit status: 0 done or paused, 2 a mistake in the input (do not retry), else worth another try.
+# Exit status: 0 done, paused or stopped from W&B; 2 a mistake in the input (do not retry); any
+# other is worth another try.
 set -euo pipefail
 
 if [[ ${1-} == train && " $*" != *" run_dir="* ]] && ! grep -qs '^run_dir:' "${2-}"; then
@@ -41,29 +42,49 @@ else
 fi
 # Without this, ranks hang when they start again after a restart.
 export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
+# RDMA pins memory, and Slurm hands a job the low limit of the shell that submitted it.
+ulimit -Sl "$(ulimit -Hl)" || true
 
-# torchrun turns every failure into status 1, so ranks tell us of a mistake through a file.
+# torchrun turns every failure into status 1, so ranks tell us through a file not to try again. It
+# holds a mistake's message, or "stopped" if SIGINT reached a rank, as W&B's Stop button has it.
 if [[ -z ${DIST_SSL_MISTAKE_FILE-} ]]; then
   DIST_SSL_MISTAKE_FILE=$(mktemp)
   export DIST_SSL_MISTAKE_FILE
   trap 'rm -f "$DIST_SSL_MISTAKE_FILE"' EXIT
 fi
 
-"$python" -m torch.distributed.run "${settings[@]}" -m dist_ssl "$@" &
+stop_is_asked=
+trap 'stop_is_asked=yes' TERM INT HUP USR1 # Under nohup, bash leaves HUP ignored.
+trap : PIPE
+
+# In a process group of its own, torchrun hears of Ctrl-C or a closed terminal from us alone.
+set -m
+"$python" -m torch.distributed.run "${settings[@]}" -m dist_ssl "$@" </dev/null &
 launcher=$!
-stopping=
-stop() {
-  # A second signal would make torchrun kill the ranks while they save.
-  [[ $stopping ]] || kill -TERM "$launcher" 2>/dev/null || true
-  stopping=yes
+set +m
+# It is told to stop when this pipe closes with no line in it, which also happens if we are killed
+# outright. That can be only once: at a second signal, torchrun would kill the ranks as they save.
+exec 9> >(
+  trap '' TERM INT HUP USR1
+  set -m
+  { read -r || kill -TERM "$launcher"; } <&0 &>/dev/null &
+)
+
+verdict=
+read_verdict() {
+  [[ $verdict || ! -s $DIST_SSL_MISTAKE_FILE ]] || verdict=$(cat "$DIST_SSL_MISTAKE_FILE") || true
 }
-trap stop TERM INT HUP USR1
 while kill -0 "$launcher" 2>/dev/null; do
-  [[ -s $DIST_SSL_MISTAKE_FILE ]] && stop
+  read_verdict
+  [[ $stop_is_asked$verdict ]] && exec 9>&-
   sleep 0.5 || true
 done
-if [[ -s $DIST_SSL_MISTAKE_FILE ]]; then
-  echo "Not restarting: $(cat "$DIST_SSL_MISTAKE_FILE")" >&2
+echo 2>/dev/null >&9 || true
+read_verdict
+if [[ $verdict ]]; then
+  echo "Not restarting: $verdict" >&2 || true
+  # Docker and Kubernetes bring back a container that ends with any other status.
+  [[ $verdict == stopped ]] && exit 0
   exit 2
 fi
 wait "$launcher"

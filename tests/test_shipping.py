@@ -68,12 +68,19 @@ def test_the_docker_job_passes_the_key_by_name_only(tmp_path):
     (tmp_path / "docker").chmod(0o755)
     environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "WANDB_API_KEY": "s3cret"}
     environment |= {"DATA": str(tmp_path), "RUNS": str(tmp_path / "my runs")}
+    environment |= {"RDZV_CONF": "a=1", "WANDB_PROJECT": "p", "WANDB_DIR": "/on/the/host"}
+    environment |= {"RDMA_DEVICES": str(tmp_path)}
     script = [ROOT / "launch/docker.sh", "cifar10/simclr"]
     words = shell(*script, "run_dir=/runs/a", env=environment).splitlines()
     assert {"--gpus", "--shm-size", "WANDB_API_KEY", f"{tmp_path}/my runs:/runs"} <= set(words)
     assert words[-3:] == ["train", "cifar10/simclr", "run_dir=/runs/a"] and "s3cret" not in str(
         words
     )
+    assert {"RDZV_CONF", "WANDB_PROJECT", "--device", "IPC_LOCK", "memlock=-1"} <= set(words)
+    assert "WANDB_DIR" not in words
+    assert sum(bool(re.match(r"(TORCHINDUCTOR|TRITON)_CACHE_DIR=/runs/", it)) for it in words) == 2
+    no_rdma = environment | {"RDMA_DEVICES": str(tmp_path / "absent")}
+    assert "--device" not in shell(*script, "run_dir=/runs/a", env=no_rdma)
     assert subprocess.run(script, env=environment, capture_output=True).returncode == 2
 
 
@@ -89,4 +96,21 @@ def test_the_kubernetes_job_hangs_together():
         pod["subdomain"] == service["metadata"]["name"] and service["spec"]["clusterIP"] == "None"
     )
     assert int(environment["NNODES"]) == job["spec"]["completions"] == job["spec"]["parallelism"]
-    assert load_config(container["args"][1], container["args"][2:]).run_dir.startswith("/shared/")
+    config = load_config(container["args"][1], container["args"][2:])
+    assert config.run_dir.startswith("/shared/")
+
+    (scratch,) = [it["emptyDir"] for it in pod["volumes"] if it["name"] == "scratch"]
+    requests = container["resources"]["requests"]
+    assert config.data.cache_size < 0.9 * int(scratch["sizeLimit"].removesuffix("Gi")) * 2**30
+    assert requests["ephemeral-storage"] == scratch["sizeLimit"] and {"cpu", "memory"} < {*requests}
+    assert container["securityContext"]["capabilities"]["add"] == ["IPC_LOCK"]
+    for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
+        assert re.fullmatch(r"/shared/.*\$\(NODE_RANK\).*", environment[name])
+        # Kubernetes fills in only the variables that come earlier.
+        assert list(environment).index(name) > list(environment).index("NODE_RANK")
+
+
+def test_slurm_asks_for_the_memory_and_the_image_has_the_verbs_libraries():
+    assert "\n#SBATCH --mem=0\n" in (ROOT / "launch/slurm.sh").read_text()
+    words = (ROOT / "docker/Dockerfile").read_text().split()
+    assert {"libibverbs1", "ibverbs-providers"} <= set(words)

@@ -35,7 +35,6 @@ def test_a_job_shrinks_and_grows_and_ends_as_one_process_does(
             "MASTER_ADDR": "10.77.0.1",
             "NODE_RANK": str(number),
             "NODE_ADDR": f"10.77.0.{number + 1}",
-            "GLOO_SOCKET_IFNAME": "eth0",
             "RDZV_CONF": "keep_alive_interval=1,keep_alive_max_attempt=5,last_call_timeout=5",
             "SLOW_WHILE": str(slow),
         }
