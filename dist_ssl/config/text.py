@@ -32,8 +32,8 @@ def read_file(path: Path) -> dict[str, Any]:
     return tree or {}
 
 
-def read_override(argument: str) -> dict[str, Any]:
-    """`a.b=1` as `{"a": {"b": "1"}}`."""
+def read_override(argument: str) -> tuple[str, Any]:
+    """`a.b=1` as `("a.b", "1")`."""
     key, equals, text = argument.partition("=")
     if not equals or not key or key.startswith("-"):
         raise UserError(f"Settings are given as key=value, such as optim.lr=1e-3; got {argument}")
@@ -41,13 +41,7 @@ def read_override(argument: str) -> dict[str, Any]:
     # Braces also open a shard pattern, which has no `: ` inside.
     is_mapping = text.startswith("{") and (": " in text or text == "{}")
     is_yaml = is_mapping or text.startswith(("[", '"', "'"))
-    return nest(key, _parse(text, key) if is_yaml else _scalar(text))
-
-
-def nest(key: str, value: Any) -> dict[str, Any]:
-    for part in reversed(key.split(".")):
-        value = {part: value}
-    return value
+    return key, _parse(text, key) if is_yaml else _scalar(text)
 
 
 class _Dumper(yaml.SafeDumper):

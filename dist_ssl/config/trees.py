@@ -34,10 +34,30 @@ def _merge(under: Tree, over: Tree) -> Tree:
 def of_overrides(overrides: Overrides) -> list[Tree]:
     """One layer for each."""
     if isinstance(overrides, Mapping):
-        return [text.nest(str(key), from_python(value)) for key, value in overrides.items()]
+        return [_nest(str(key), from_python(value)) for key, value in overrides.items()]
+    return [_nest(*pair) for pair in _read(overrides)]
+
+
+def followed_by(overrides: Overrides, more: Mapping[str, Any]) -> dict[str, Any]:
+    """Both as one, in their order. Of two values for one key, the later stays."""
+    pairs = overrides.items() if isinstance(overrides, Mapping) else _read(overrides)
+    joined: dict[str, Any] = {}
+    for key, value in (*pairs, *more.items()):
+        joined.pop(key, None)
+        joined[key] = value
+    return joined
+
+
+def _read(overrides: Sequence[str]) -> list[tuple[str, Any]]:
     if isinstance(overrides, str) or not all(isinstance(it, str) for it in overrides):
         raise UserError('Overrides are a dict of dotted keys, such as {"optim.lr": 1e-3}.')
     return list(map(text.read_override, overrides))
+
+
+def _nest(key: str, value: Any) -> Tree:
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    return value
 
 
 def from_python(value: Any) -> Any:

@@ -12,6 +12,7 @@ from dist_ssl.config import text
 from dist_ssl.config.changes import check_changes, flatten
 from dist_ssl.config.fields import local_path
 from dist_ssl.config.loading import config_name, load_config, stored_config
+from dist_ssl.config.trees import followed_by
 from dist_ssl.errors import UserError
 
 
@@ -113,6 +114,7 @@ def test_mistakes_are_found_before_torch_is_imported():
     script = """
 import contextlib, sys
 from dist_ssl.config.loading import build_data, load_config
+from dist_ssl.config.trees import followed_by
 from dist_ssl.errors import UserError
 for mistake in ("optim.lr=fast", "views.sise=3", "method.name=dinno", "run_dir=s3://a/b"):
     with contextlib.suppress(UserError):
@@ -142,3 +144,12 @@ def test_a_presets_value_was_not_chosen():
     for meaning in config.meanings():
         assert meaning.was_chosen("optim.lr") and meaning.was_chosen("train.epochs")
         assert not meaning.was_chosen("train.batch_size") and not meaning.was_chosen("seed")
+
+
+def test_later_overrides_win_in_either_form():
+    for first in (
+        ["model.args={}", "model.args.depth=2", "seed=010"],
+        {"model.args.a": 1, "seed": 10},
+    ):
+        config = load_config("imagenet/dino", followed_by(first, {"model.args": {}}))
+        assert config.model.args == {} and config.seed == 10
