@@ -1,6 +1,7 @@
 """Local and remote files, with retries, a time-out, and errors that name their cause."""
 
 import glob
+import pkgutil
 import re
 import threading
 import time
@@ -30,6 +31,15 @@ from dist_ssl.storage.locations import parent_of, without_query
 from dist_ssl.storage.service import Entry, Service, Stream
 
 T = TypeVar("T")
+# By name, so that only the client that is needed is imported.
+_SERVICES = {
+    "http": "web:Web",
+    "https": "web:Web",
+    "hf": "hub:Hub",
+    "s3": "buckets:S3",
+    "gs": "buckets:Google",
+    "gcs": "buckets:Google",
+}
 _RETRIES_OF_A_REFUSAL = 2
 _LONGEST_PAUSE = 30.0
 # The hub's limits run for five minutes, and other nodes may use up the next five too.
@@ -220,11 +230,6 @@ def _scheme(url: str) -> str:
 
 
 def _kind_of(url: str) -> type[Service]:
-    # Late, since local data needs none of these clients.
-    from dist_ssl.storage import buckets, hub, web
-
-    kinds: dict[str, type[Service]] = {"http": web.Web, "https": web.Web, "hf": hub.Hub}
-    kinds |= {"s3": buckets.S3, "gs": buckets.Google, "gcs": buckets.Google}
-    if _scheme(url) not in kinds:
+    if _scheme(url) not in _SERVICES:
         raise UserError(f"{url}: use a local path, or http(s)://, s3://, gs:// or hf://.")
-    return kinds[_scheme(url)]
+    return pkgutil.resolve_name(f"dist_ssl.storage.{_SERVICES[_scheme(url)]}")

@@ -67,7 +67,7 @@ class Service(ABC):
 
     def stream(self, read: Callable[[int], Awaitable[bytes]]) -> Stream:
         """`read(most)` gives the bytes that have arrived, or none at the end."""
-        return io.BufferedReader(_Watched(read, self.stall_seconds, self.beat), BLOCK)
+        return io.BufferedReader(_Watched(read, self.stall_seconds, self.beat))
 
 
 class _Watched(io.RawIOBase):
@@ -83,19 +83,22 @@ class _Watched(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         self._beat(self._seconds)
-        content = sync(get_loop(), self._gather, len(buffer))
-        buffer[: len(content)] = content
-        return len(content)
+        size = 0
+        for chunk in sync(get_loop(), self._gather, len(buffer)):
+            buffer[size : size + len(chunk)] = chunk
+            size += len(chunk)
+        return size
 
-    async def _gather(self, most: int) -> bytearray:
+    async def _gather(self, most: int) -> list[bytes]:
         """Returns early on a slow line, so that the caller can beat."""
-        content, begun = bytearray(), time.monotonic()
-        least = _LEAST_BYTES_A_SECOND * self._seconds
-        while len(content) < most and (not content or time.monotonic() < begun + 0.5):
-            goal = min(most, len(content) + least)
+        chunks: list[bytes] = []
+        size, begun = 0, time.monotonic()
+        while size < most and (not size or time.monotonic() < begun + 0.5):
+            goal = min(most, size + _LEAST_BYTES_A_SECOND * self._seconds)
             async with asyncio.timeout(self._seconds):
-                while len(content) < goal:
-                    if not (chunk := await self._read(most - len(content))):
-                        return content
-                    content += chunk
-        return content
+                while size < goal:
+                    if not (chunk := await self._read(most - size)):
+                        return chunks
+                    chunks.append(chunk)
+                    size += len(chunk)
+        return chunks

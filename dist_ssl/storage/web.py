@@ -25,7 +25,7 @@ class Web(Service):
             "requote_redirect_url": False,
             "auto_decompress": False,
             "headers": {"Accept-Encoding": "identity"},
-            "read_bufsize": BLOCK // 4,
+            "read_bufsize": BLOCK // 2,
         }
         self._system = HTTPFileSystem(client_kwargs=client, skip_instance_cache=True)
         self._session = self.wait_for(self._system.set_session)
