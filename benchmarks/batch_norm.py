@@ -8,7 +8,7 @@ import torch.distributed as dist
 from benchmarks.inputs import Inputs
 from benchmarks.measure import ratio, seconds, spread
 from dist_ssl.config.schema import Train
-from dist_ssl.distributed.batch_norm import Turn, spread_batch_norm
+from dist_ssl.distributed.batch_norm import Pass, spread_batch_norm
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import World
 from dist_ssl.models.backbones import BackboneSpec, build_backbone
@@ -36,7 +36,7 @@ def _times(world: World, repeats: int) -> dict[str, tuple[list[float], float]]:
         world.device, memory_format=torch.channels_last
     )
     ours = copy.deepcopy(stock)
-    spread_batch_norm(ours, Turn())
+    spread_batch_norm(ours, Pass())
     images = torch.randn(128 if hardware.is_cuda else 8, 3, 224, 224, device=world.device)
 
     def forward(model: torch.nn.Module) -> torch.Tensor:

@@ -7,9 +7,9 @@ import torch
 
 from benchmarks.inputs import Inputs
 from benchmarks.measure import added_memory_mb, interleave, ratio, seconds, verdict
+from dist_ssl.compiling import Compiler
 from dist_ssl.distributed.world import World
 from dist_ssl.losses import contrastive_loss
-from dist_ssl.losses.tiles import compile_tiles
 from tests import dense
 from tests.rigs.jobs import on_ranks
 
@@ -47,8 +47,8 @@ def on_cpu(inputs: Inputs) -> None:
 
 def on_gpu(world: World) -> str:
     torch.set_float32_matmul_precision("high")
-    compile_tiles(dynamic=False)
     rows = torch.randn(2 * 262144, 128, device=world.device, requires_grad=True)
-    taken = [seconds(lambda: both_ways(ours, rows)) for _ in range(3)]
+    with Compiler().at_work():
+        taken = [seconds(lambda: both_ways(ours, rows)) for _ in range(3)]
     memory = torch.cuda.max_memory_allocated() / 1e9
     return f"=> loss at batch 262,144: {min(taken):.2f} s and {memory:.1f} GB"

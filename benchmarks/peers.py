@@ -152,8 +152,8 @@ def _bare(world: World, work: Work, layout: Layout) -> None:
     def loss(images: Tensor) -> Tensor:
         return contrastive_loss(model(images), TEMPERATURE, gather=True)
 
-    Hardware(Train(precision=work.precision), world.device)
-    _loop(world, work, model, loss, repeat(images))
+    with Hardware(Train(precision=work.precision), world.device).tuned():
+        _loop(world, work, model, loss, repeat(images))
 
 
 def _model(world: World, work: Work, head: Callable[[int], nn.Module]) -> nn.Module:

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from dist_ssl.monitoring.monitor import Monitor
 
 from benchmarks import loss
 from benchmarks.inputs import Inputs
@@ -17,7 +16,9 @@ from benchmarks.measure import added_memory_mb, seconds, verdict
 from dist_ssl.distributed.world import World
 from dist_ssl.evaluation.knn import knn_accuracy
 from dist_ssl.evaluation.labelled import Labelled
+from dist_ssl.job import launch
 from dist_ssl.monitoring.evaluator import Evaluator
+from dist_ssl.monitoring.monitor import Monitor
 from tests.rigs.jobs import Job, column, on_ranks, run_cli
 
 _QUIET = ["wandb.mode=disabled", "eval.every_epochs=0", "optim.warmup_epochs=0", "data.workers=0"]
@@ -72,14 +73,15 @@ def big_batch(inputs: Inputs) -> None:
 _FIRST_BATCH = """
 import sys
 from dist_ssl.config.schema import Data, Views
-from dist_ssl.catalogue.indexing import Alone, Search, open_dataset
+from dist_ssl.catalogue.indexing import Search, open_dataset
+from dist_ssl.processes.ranks import Ranks
 from dist_ssl.loading.loader import Loader, Plan
 from dist_ssl.loading.order import Order
 from dist_ssl.loading.reading import Reader
 from dist_ssl.catalogue.shard_store import ShardStore
 from dist_ssl.views.geometry import RandomCrops
 
-dataset = open_dataset(Search([sys.argv[1]], Data()), Alone())
+dataset = open_dataset(Search([sys.argv[1]], Data()), Ranks())
 order = Order(dataset.counts, 0, 65536, 32)
 assert len(dataset) == 10**9
 step = (100 * order.steps_per_epoch - 1) * (sys.argv[2] == "last")
@@ -152,8 +154,8 @@ def _timing_health(*arguments: str) -> None:
 
         return call
 
-    Monitor.row, Evaluator.row, Evaluator.__init__ = map(
-        timed, (Monitor.row, Evaluator.row, Evaluator.__init__)
+    Monitor.row, Evaluator.row, launch.open_gallery = map(
+        timed, (Monitor.row, Evaluator.row, launch.open_gallery)
     )
     run_cli(*arguments)
 

@@ -4,9 +4,17 @@ from importlib import import_module
 from typing import Any
 
 _HOMES = {
+    "train": "dist_ssl.api",
+    "evaluate": "dist_ssl.api",
+    "embed": "dist_ssl.api",
+    "export": "dist_ssl.api",
+    "UserError": "dist_ssl.errors",
+    "Failure": "dist_ssl.errors",
     "load_backbone": "dist_ssl.trained.opening",
     "Method": "dist_ssl.methods.base",
     "Output": "dist_ssl.methods.base",
+    "Encoded": "dist_ssl.methods.base",
+    "Mask": "dist_ssl.models.tokens",
     "Clock": "dist_ssl.methods.base",
     "all_gather": "dist_ssl.distributed.collectives",
 }

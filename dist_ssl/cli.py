@@ -2,22 +2,26 @@
 
 import json
 import os
+import signal
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, NoReturn, TypeVar
 
 import typer
 
-from dist_ssl.console import count_bytes, is_first_rank, printable, say
-from dist_ssl.errors import Failure, UserError, as_failure
-from dist_ssl.processes.signals import catch_stop_signals, die_with
+from dist_ssl import api
+from dist_ssl.config.fields import local_path
+from dist_ssl.config.loading import build_data, load_config
+from dist_ssl.console import count_bytes, printable, say, show
+from dist_ssl.errors import Failure, Stopped, as_failure, met_by_every_rank
+from dist_ssl.processes.ranks import Ranks
+from dist_ssl.processes.signals import catching_stop_signals, die_with
 
-if TYPE_CHECKING:
-    from dist_ssl.distributed.world import World
-
+T = TypeVar("T")
 app = typer.Typer(
     help="Learn image features without labels: the same run on any number of GPUs.",
     add_completion=False,
@@ -30,7 +34,6 @@ Settings = Annotated[
 ]
 RunDir = Annotated[Path, typer.Argument(help="A run folder, or one of its checkpoints.")]
 Source = Annotated[str, typer.Argument(help="Anything that data.train takes.")]
-_DEFAULT_TIMEOUT = 600
 
 
 @app.command()
@@ -38,7 +41,7 @@ def demo(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path("dist-s
     """Train on the bundled sample, on two CPU ranks, and print kNN accuracy before and after."""
     from dist_ssl.demo import run_demo
 
-    _print(run_demo(folder))
+    show(run_demo(local_path(folder, "DIR")))
 
 
 @app.command()
@@ -53,9 +56,10 @@ def pack(
     """Turn a folder of images into shuffled WebDataset shards and a manifest."""
     from dist_ssl.catalogue.pack import pack as pack_folder
 
-    shards = pack_folder(folder.expanduser(), out.expanduser(), shard_size, max_side)
+    out = local_path(out, "OUT")
+    shards = pack_folder(local_path(folder, "FOLDER"), out, shard_size, max_side)
     samples, size = sum(it.count or 0 for it in shards), sum(it.size or 0 for it in shards)
-    _print(f"Packed {samples:,} images into {len(shards):,} shards ({count_bytes(size)}) in {out}")
+    show(f"Packed {samples:,} images into {len(shards):,} shards ({count_bytes(size)}) in {out}")
 
 
 @app.command()
@@ -67,15 +71,15 @@ def index(
     ] = None,
 ) -> None:
     """Check shards and count their samples. `train` does so itself when it must."""
-    from dist_ssl.catalogue.indexing import Alone, Search, open_dataset
+    from dist_ssl.catalogue.indexing import Search, open_dataset
     from dist_ssl.catalogue.manifest import write_new
-    from dist_ssl.config.loading import build_config
 
-    data = build_config({"data": {"train": shards}}, settings or []).data
-    dataset = open_dataset(Search(data.train or [], data, thorough=True), Alone())
+    data = build_data(shards, settings or [])
+    manifest = manifest and local_path(manifest, "--manifest")
+    dataset = open_dataset(Search(data.train or [], data, thorough=True), Ranks())
     if manifest:
         write_new(manifest, [shard for shard in dataset.shards if not shard.skipped])
-    _print(f"{len(dataset)} samples in {len(dataset.shards)} shards")
+    show(f"{len(dataset)} samples in {len(dataset.shards)} shards")
 
 
 @app.command()
@@ -84,15 +88,7 @@ def train(
     settings: Settings = None,
 ) -> None:
     """Train, or resume if the run folder holds a checkpoint. Also runs under torchrun."""
-    catch_stop_signals()
-    from dist_ssl.config.loading import config_name, load_config
-
-    with _checked_on_each_node():
-        loaded = load_config(config, settings or [])
-    with _ranks(loaded.train.timeout) as world:
-        from dist_ssl.job.launch import train as launch
-
-        launch(loaded, config_name(config), world)
+    _as_a_job(partial(api.train, config, settings))
 
 
 @app.command()
@@ -102,40 +98,26 @@ def status(
     """Show a run's state, progress, speed, time left and latest metrics."""
     from dist_ssl.reporting.summary import describe_status, gather_status
 
-    found = gather_status(run_dir)
-    _print(json.dumps(found) if as_json else describe_status(found))
+    found = gather_status(local_path(run_dir, "RUN_DIR"))
+    show(json.dumps(found) if as_json else describe_status(found))
 
 
 @app.command(name="eval")
 def evaluate(run_dir: RunDir, settings: Settings = None) -> None:
     """Score the features by kNN and a linear probe. Also runs under torchrun."""
-    with _ranks(_DEFAULT_TIMEOUT) as world:
-        from dist_ssl.evaluation.scoring import score
-
-        scores = score(run_dir, settings or [], world)
-        if world.is_first:
-            print(json.dumps(scores))
+    show(json.dumps(_as_a_job(partial(api.evaluate, run_dir, settings))))
 
 
 @app.command()
 def embed(run_dir: RunDir, data: Source, out_dir: Path, settings: Settings = None) -> None:
     """Write each image's features to Parquet files. Also runs under torchrun."""
-    from dist_ssl.config.loading import build_config
-
-    with _checked_on_each_node():
-        sources = build_config({"data": {"train": data}}).data.train or []
-    with _ranks(_DEFAULT_TIMEOUT) as world:
-        from dist_ssl.evaluation.embed import embed as write_embeddings
-
-        write_embeddings(run_dir, sources[0], out_dir, settings or [], world)
+    _as_a_job(partial(api.embed, run_dir, data, out_dir, settings))
 
 
 @app.command()
 def export(run_dir: RunDir, file: Path) -> None:
     """Write the backbone as .safetensors or .onnx."""
-    from dist_ssl.trained.export import export as write_backbone
-
-    _print(f"Wrote {file} from {write_backbone(run_dir, file).path}")
+    show(f"Wrote {api.export(run_dir, file)}")
 
 
 @app.command()
@@ -146,14 +128,16 @@ def doctor(
     settings: Settings = None,
 ) -> None:
     """Check this machine or, under torchrun, the cluster, before a long job."""
-    from dist_ssl.config.loading import load_config
 
-    with _checked_on_each_node():
-        loaded = load_config(config, settings or []) if config else None
-    with _ranks(loaded.train.timeout if loaded else 120) as world:
-        from dist_ssl.doctor import examine
+    def check() -> None:
+        with met_by_every_rank():
+            loaded = load_config(config, settings or []) if config else None
+        with api.as_a_rank(loaded.train.timeout if loaded else 120) as world:
+            from dist_ssl.doctor import examine
 
-        examine(loaded, world, _print)
+            examine(loaded, world, show)
+
+    _as_a_job(check)
 
 
 @app.command()
@@ -161,56 +145,43 @@ def dashboard(entity: str, project: Annotated[str, typer.Argument()] = "dist-ssl
     """Create a W&B workspace with charts of loss, kNN, health and speed."""
     from dist_ssl.reporting.dashboard import create_dashboard
 
-    _print(create_dashboard(entity, project))
+    show(create_dashboard(entity, project))
 
 
-def _print(text: str) -> None:
-    if is_first_rank():
-        print(printable(text), flush=True)
-
-
-@contextmanager
-def _checked_on_each_node() -> Iterator[None]:
-    """Before the ranks can talk, a node's first rank speaks for the others."""
-    try:
-        yield
-    except UserError:
-        if os.environ.get("LOCAL_RANK", "0") != "0":
-            # torchrun ends them all as soon as one ends.
-            time.sleep(3)
-            sys.exit(UserError.exit_status)
-        raise
-
-
-@contextmanager
-def _ranks(timeout: float) -> Iterator["World"]:
-    """Run the block as one rank of a job, then end the process."""
-    catch_stop_signals()
+def _as_a_job(work: Callable[[], T]) -> T:
+    """torchrun signals every rank as soon as one ends, so signals stay caught up to our own end."""
     # Else every rank advises against a DDP setting that exact resume depends on.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    from dist_ssl.distributed.world import World, lost_contact
+    with catching_stop_signals():
+        try:
+            return work()
+        except Exception as error:
+            _end(as_failure(error))
+        except (KeyboardInterrupt, SystemExit) as ending:
+            if not isinstance(ending.__cause__, Stopped):
+                raise
+            _end(ending.__cause__)
 
-    world, exit_status, together = None, 0, True
-    try:
-        world = World.join(timeout)
-        yield world
-    except Exception as error:
-        fault = error if isinstance(error, Failure) else lost_contact(error) or as_failure(error)
-        exit_status, together = _report(fault), fault.shared
-    if world and together:
-        world.leave()
-    sys.stdout.flush()
+
+def _end(fault: Failure) -> NoReturn:
+    if fault.on_every_node and os.environ.get("LOCAL_RANK", "0") != "0":
+        time.sleep(3)  # The node's first rank speaks for the others.
+    else:
+        is_stop = isinstance(fault, Stopped)
+        say(str(fault) if is_stop else f"Error: {fault}", any_rank=not fault.shared)
+        _tell_the_launch_script(fault)
+    with suppress(AttributeError, OSError):
+        sys.stdout.flush()
     # Threads that wait for a dead peer or a stalled server would block a normal exit.
-    os._exit(exit_status)
+    os._exit(fault.exit_status)
 
 
-def _report(fault: Failure) -> int:
-    say(str(fault) if fault.exit_status > 128 else f"Error: {fault}", any_rank=not fault.shared)
-    # torchrun hides our exit status, so launch scripts learn from this file not to try again.
-    if fault.lasting and (path := os.environ.get("DIST_SSL_MISTAKE_FILE")):
+def _tell_the_launch_script(fault: Failure) -> None:
+    """torchrun hides our exit status, so the script learns from this file not to try again."""
+    by_hand = isinstance(fault, Stopped) and fault.signal_number == signal.SIGINT
+    if (fault.lasting or by_hand) and (path := os.environ.get("DIST_SSL_MISTAKE_FILE")):
         with suppress(OSError):
-            Path(path).write_text(printable(str(fault)) + "\n")
-    return fault.exit_status
+            Path(path).write_text(("stopped" if by_hand else printable(str(fault))) + "\n")
 
 
 def main() -> None:
@@ -219,4 +190,4 @@ def main() -> None:
     try:
         app(prog_name="dist-ssl")
     except Exception as error:
-        sys.exit(_report(as_failure(error)))
+        _end(as_failure(error))

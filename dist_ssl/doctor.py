@@ -24,6 +24,7 @@ from dist_ssl.distributed.hardware import has_native_bf16
 from dist_ssl.distributed.rdma import active_adapters, obstacle
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import Failure, Stopped, UserError
+from dist_ssl.evaluation.labelled import open_labelled_sets
 from dist_ssl.job.trial import try_steps
 from dist_ssl.processes.sharing import SHARED_MEMORY
 from dist_ssl.reporting.wandb_client import is_logged_in
@@ -211,6 +212,9 @@ def _of_config(config: Config, world: World) -> Iterator[Finding]:
                     Search(sources, config.data, whole_names=topic != "data.train"), world
                 )
                 yield Finding(OK, topic, f"{len(found):,} samples in {len(found.shards):,} shards")
+        if {"eval.train", "eval.test"} <= datasets.keys():
+            topic = "labels"
+            open_labelled_sets(config, world)
         topic = "one step"
         yield Finding(OK, topic, try_steps(config, datasets.get("data.train"), world))
     except Failure as fault:

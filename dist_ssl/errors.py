@@ -1,6 +1,8 @@
 """Faults that the command line reports as one message, with no traceback."""
 
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Self
 
 
@@ -10,6 +12,8 @@ class Failure(Exception):
     exit_status = 1
     # True once every rank holds this fault, so that only the first rank prints it.
     shared = False
+    # True if each rank has met this by itself, before they could talk.
+    on_every_node = False
     # True if the same command would fail in the same way again.
     lasting = False
 
@@ -36,10 +40,19 @@ class Stopped(Failure):
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)
-        self.exit_status = 128 + signal_number
+        self.signal_number, self.exit_status = signal_number, 128 + signal_number
 
     def __str__(self) -> str:
         return f"Stopped by signal {self.args[0]}. Run the same command to go on."
+
+
+@contextmanager
+def met_by_every_rank() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        error.on_every_node = True
+        raise
 
 
 def missing_extra(purpose: str, extra: str) -> UserError:

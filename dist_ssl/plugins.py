@@ -4,6 +4,8 @@ import importlib
 import inspect
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from dist_ssl.errors import UserError
@@ -11,14 +13,24 @@ from dist_ssl.errors import UserError
 T = TypeVar("T")
 
 
+@contextmanager
+def searching_working_folder() -> Iterator[None]:
+    """`python -m dist_ssl` finds modules there, so `dist-ssl` and the library must too."""
+    added = [] if os.getcwd() in sys.path else [os.getcwd()]
+    sys.path += added
+    try:
+        yield
+    finally:
+        for folder in added:
+            sys.path.remove(folder)
+
+
 def construct(setting: str, name: str, base: type[T], /, *args: Any, **kwargs: Any) -> T:
     """Import `module:Class`, which must be a subclass of `base`, and call it."""
     module_name, _, class_name = name.partition(":")
-    # `python -m dist_ssl` finds modules in the working folder, so `dist-ssl` must too.
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
     try:
-        found = getattr(importlib.import_module(module_name), class_name)
+        with searching_working_folder():
+            found = getattr(importlib.import_module(module_name), class_name)
     except (ImportError, AttributeError) as error:
         raise UserError(
             f"{setting}: cannot load {name} ({error}). "
@@ -30,4 +42,5 @@ def construct(setting: str, name: str, base: type[T], /, *args: Any, **kwargs: A
         inspect.signature(found).bind(*args, **kwargs)
     except TypeError as error:
         raise UserError(f"{setting}: the arguments do not fit {name}: {error}.") from None
-    return found(*args, **kwargs)
+    with searching_working_folder():
+        return found(*args, **kwargs)

@@ -22,6 +22,8 @@ class Purpose(IntEnum):
     DEPTH = 7
     PASS = 8
     PACK = 9
+    SHARED = 10
+    LAYERS = 11
 
 
 def mix(*keys: int | np.ndarray) -> np.ndarray:

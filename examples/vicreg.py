@@ -34,7 +34,7 @@ class VICReg(Method):
         own = [self.expander(view) for view in views]
         # Every rank computes the loss of the whole batch, in float32 or better.
         wide = torch.promote_types(own[0].dtype, torch.float32)
-        first, second = (all_gather(it.to(wide)) for it in own)
+        first, second = (all_gather(it.to(wide), clock.shares) for it in own)
         with torch.autocast(first.device.type, enabled=False):
             loss = self.invariance * F.mse_loss(first, second)
             for embeddings in (first, second):

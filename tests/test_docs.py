@@ -3,7 +3,7 @@ import re
 import pytest
 
 from dist_ssl.cli import app
-from dist_ssl.config.loading import SECTIONS
+from dist_ssl.config.schema import SECTIONS
 from tests import config_reference
 from tests.rigs.jobs import ROOT
 

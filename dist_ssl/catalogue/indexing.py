@@ -1,11 +1,10 @@
 """Finds a data set's shards and counts the samples of those that come with no count."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Protocol, TypeVar
 
 from dist_ssl.catalogue import other_counts
 from dist_ssl.catalogue.dataset import Dataset, is_named_by, name_shards
@@ -16,38 +15,14 @@ from dist_ssl.config.fields import is_url
 from dist_ssl.config.schema import Data
 from dist_ssl.console import progress
 from dist_ssl.errors import UserError
+from dist_ssl.processes.ranks import Ranks
 from dist_ssl.processes.workers import Workers, usable_cores
 from dist_ssl.storage import user_cache
 from dist_ssl.storage.faults import FileFault
 from dist_ssl.storage.locations import beside
 
-T = TypeVar("T")
 # Less than this is read sooner than a process starts.
 _BYTES_WORTH_A_WORKER = 20 * 2**20
-
-
-class Ranks(Protocol):
-    rank: int
-    size: int
-    local_size: int
-
-    def on_first(self, work: Callable[[], T]) -> T: ...
-    def on_each(self, work: Callable[[], T]) -> T: ...
-    def gather(self, value: T) -> list[T]: ...
-
-
-class Alone:
-    """The ranks of a command that needs no torch."""
-
-    rank, size, local_size = 0, 1, 1
-
-    def on_first(self, work: Callable[[], T]) -> T:
-        return work()
-
-    on_each = on_first
-
-    def gather(self, value: T) -> list[T]:
-        return [value]
 
 
 @dataclass

@@ -12,7 +12,6 @@ from typing import Any
 from dist_ssl.config import text, trees, validation
 from dist_ssl.config.changes import is_fixed
 from dist_ssl.config.fields import is_url
-from dist_ssl.config.schema import SECTIONS as SECTIONS
 from dist_ssl.config.schema import Config, Data, Provenance
 from dist_ssl.config.trees import Overrides, Tree
 from dist_ssl.errors import UserError

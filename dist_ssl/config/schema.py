@@ -46,7 +46,7 @@ class Data(Section):
     retries: Annotated[Whole, Field(le=100)] = 6
     """Further tries of a failed download, after 0.5 s, 1 s, 2 s and so on up to 30 s."""
     stall_seconds: Annotated[Positive, Field(le=10**9)] = 30.0
-    """A download that is silent for this long is tried again."""
+    """A download that stays under 1 kB a second for this long is tried again."""
 
 
 class Views(Section):

@@ -1,6 +1,9 @@
 """Collectives over the rows of a batch. Without a process group, each is that of one rank."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -8,21 +11,41 @@ import torch.distributed as dist
 from torch import Tensor
 
 
-@dataclass
-class SideGroups:
-    """Groups beside the default one. None, outside the trainer, stands for the default."""
+class Groups:
+    """A job's process groups, while it runs. The public losses have no other way to find them.
 
-    # gloo, for values that live on the host: exchanging them never waits for a GPU.
-    host: Any = None
-    # Batch norm's many small reductions must not queue behind DDP's large ones.
-    batch_norm: Any = None
+    None, outside a job, stands for the default group.
+    """
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self.device: Any = None
+        # Batch norm's many small reductions must not queue behind DDP's large ones.
+        self.batch_norm: Any = None
+        # gloo, for values that live on the host: exchanging them never waits for a GPU.
+        self.host: Any = None
+        self.are_muted = False
+
+    def all(self) -> list[Any]:
+        return list(filter(None, dict.fromkeys([self.device, self.batch_norm, self.host])))
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        """Inside, this rank computes as if there were no others."""
+        self.are_muted = True
+        try:
+            yield
+        finally:
+            self.are_muted = False
 
 
-groups = SideGroups()
+groups = Groups()
 
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+    return dist.get_world_size() if dist.is_initialized() and not groups.are_muted else 1
 
 
 @dataclass(frozen=True)
@@ -31,10 +54,16 @@ class Shares:
 
     counts: tuple[int, ...]
     rank: int
+    # What takes time for each rank is worked out once, and not in every step.
+    _known: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
-    def of(cls, rows: Tensor, *, gather: bool = True) -> "Shares":
-        """Ask the ranks how long their `rows` are. A collective, if `gather`."""
+    def of(cls, rows: Tensor, *, gather: "bool | Shares" = True) -> "Shares":
+        """If `gather` is the shares of a batch, of which `rows` has a fixed number for each image,
+        no rank is asked. If it is True, this is a collective on the host.
+        """
+        if isinstance(gather, Shares):
+            return gather._holding(len(rows))
         if not gather or world_size() == 1:
             return cls((len(rows),), 0)
         device = rows.device if groups.host is None else "cpu"
@@ -42,50 +71,71 @@ class Shares:
         dist.all_gather(counts, torch.tensor([len(rows)], device=device), group=groups.host)
         return cls(tuple(torch.cat(counts).tolist()), dist.get_rank())
 
-    @property
+    @cached_property
     def total(self) -> int:
         return sum(self.counts)
 
-    @property
+    @cached_property
     def own(self) -> slice:
         start = sum(self.counts[: self.rank])
         return slice(start, start + self.counts[self.rank])
+
+    @property
+    def weight(self) -> float:
+        """What each of a rank's losses counts, so that the ranks' average is the mean of all."""
+        return len(self.counts) / self.total
 
     def gather(self, rows: Tensor) -> Tensor:
         """This rank's `(n, ...)` to all ranks' `(total, ...)`, with no gradient. A collective."""
         rows = rows.detach()
         if len(self.counts) == 1:
             return rows
-        longest = max(self.counts)
-        padded = torch.cat([rows, rows.new_zeros(longest - len(rows), *rows.shape[1:])])
-        gathered = rows.new_empty(len(self.counts) * longest, *rows.shape[1:])
+        if missing := self._longest - len(rows):
+            rows = torch.cat([rows, rows.new_zeros(missing, *rows.shape[1:])])
+        gathered = rows.new_empty(len(self.counts) * self._longest, *rows.shape[1:])
         # The call was renamed in torch 2.14.
-        (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(gathered, padded)
-        if min(self.counts) == longest:
-            return gathered
-        parts = gathered.split(longest)
-        return torch.cat([part[:count] for part, count in zip(parts, self.counts, strict=True)])
+        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+        gather(gathered, rows.contiguous(), group=groups.device)
+        return gathered if len(gathered) == self.total else gathered[self._real_rows(rows.device)]
 
-    def mean(self, losses: Tensor) -> Tensor:
-        """This rank's part of the mean of `(n,)` losses: its average over ranks is that mean."""
-        return losses.sum() * (len(self.counts) / self.total)
+    @cached_property
+    def _longest(self) -> int:
+        return max(self.counts)
+
+    def _real_rows(self, device: torch.device) -> Tensor:
+        if device not in self._known:
+            is_real = torch.arange(self._longest) < torch.tensor(self.counts)[:, None]
+            self._known[device] = is_real.flatten().nonzero()[:, 0].to(device)
+        return self._known[device]
+
+    def _holding(self, rows: int) -> "Shares":
+        if rows not in self._known:
+            each, left_over = divmod(rows, self.counts[self.rank])
+            if left_over:
+                raise ValueError(
+                    f"{rows} rows are not a whole number for each of {self.counts[self.rank]} "
+                    "images. Pass True in place of the shares, to ask the ranks for their counts."
+                )
+            self._known[rows] = Shares(tuple(each * it for it in self.counts), self.rank)
+        return self._known[rows]
 
 
 def sum_over_ranks(values: Tensor) -> Tensor:
     """A collective with no gradient. `values` is left as it is."""
     total = values.detach().clone()
     if world_size() > 1:
-        dist.all_reduce(total)
+        dist.all_reduce(total, group=groups.device)
     return total
 
 
-def all_gather(rows: Tensor) -> Tensor:
+def all_gather(rows: Tensor, shares: bool | Shares = True) -> Tensor:
     """Join every rank's `(n, ...)` rows in rank order; n may differ between ranks.
 
     A differentiable collective. If every rank computes the same loss from the result, the
-    gradient that DDP averages is that of one process on the joined rows.
+    gradient that DDP averages is that of one process on the joined rows. With `clock.shares`,
+    the ranks need not be asked for their n.
     """
-    return rows if world_size() == 1 else _AllGather.apply(rows, Shares.of(rows))
+    return rows if world_size() == 1 else _AllGather.apply(rows, Shares.of(rows, gather=shares))
 
 
 class _AllGather(torch.autograd.Function):

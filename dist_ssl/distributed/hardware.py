@@ -2,7 +2,8 @@
 
 import ctypes
 import platform
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -28,16 +29,17 @@ class Hardware:
         self.is_cuda = device.type == "cuda"
         self.compiles = self.is_cuda if settings.compile == "auto" else settings.compile
         self._copy_stream = torch.cuda.Stream(device) if self.is_cuda else None
-        if self.is_cuda:
-            torch.backends.cudnn.benchmark = True
-            torch.set_float32_matmul_precision("high")
-        else:
-            _keep_freed_memory()
+
+    @contextmanager
+    def tuned(self) -> Iterator[None]:
+        """The process-wide switches that suit this device and precision, for the block alone."""
+        with _cuda_switches(self.precision) if self.is_cuda else _keeping_freed_memory():
+            yield
 
     def autocast(self) -> AbstractContextManager[Any]:
         if self.precision != "bf16":
             return nullcontext()
-        # The cache would have all views share one bf16 copy of a weight, and add their gradients
+        # The cache would have all passes share one bf16 copy of a weight, and add their gradients
         # in bf16.
         return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
 
@@ -69,10 +71,32 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
 
 
-def _keep_freed_memory() -> None:
+@contextmanager
+def _cuda_switches(precision: str) -> Iterator[None]:
+    """TF32 keeps 10 bits of a float32, so only a run that is in bf16 anyway may use it."""
+    cudnn, is_rough = torch.backends.cudnn, precision == "bf16"
+    before = cudnn.benchmark, cudnn.allow_tf32, torch.get_float32_matmul_precision()
+    cudnn.benchmark, cudnn.allow_tf32 = True, is_rough
+    torch.set_float32_matmul_precision("high" if is_rough else "highest")
+    try:
+        yield
+    finally:
+        cudnn.benchmark, cudnn.allow_tf32 = before[:2]
+        torch.set_float32_matmul_precision(before[2])
+
+
+@contextmanager
+def _keeping_freed_memory() -> Iterator[None]:
     """glibc hands each large tensor back to the kernel, and the next step faults it in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_threshold, 32 * 2**20)
-        libc.mallopt(trim_threshold, 2**30)
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
+    libc.mallopt(mmap_threshold, 32 * 2**20)
+    libc.mallopt(trim_threshold, 2**30)
+    try:
+        yield
+    finally:
+        # The settings cannot be read. These are where glibc moves them as large blocks are freed.
+        libc.mallopt(trim_threshold, 64 * 2**20)
+        libc.malloc_trim(0)

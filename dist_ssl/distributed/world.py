@@ -1,10 +1,8 @@
-"""The ranks of a job, and how they agree to go on, to stop or to fail."""
+"""The ranks of a job with their device and process groups."""
 
 import os
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future, wait
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -12,172 +10,175 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from dist_ssl.distributed.collectives import groups
-from dist_ssl.errors import Failure, Stopped, UserError, as_failure
-from dist_ssl.processes.signals import stop_request
+from dist_ssl.distributed import network
+from dist_ssl.distributed.collectives import Shares, groups
+from dist_ssl.distributed.link import GlooLink
+from dist_ssl.errors import Failure, Stopped, UserError
+from dist_ssl.processes.ranks import Ranks
+from dist_ssl.processes.signals import StopRequest
 
 T = TypeVar("T")
-_SECONDS_BETWEEN_VOTES = 0.2
-
-
-def in_background(work: Callable[[], T]) -> Future[T]:
-    """Run `work` on a thread that does not keep a stopping process alive."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
+_FOR_EVER = timedelta(days=7)
+# NCCL allows two communicators to work at once only if this orders their kernels.
+_NCCL_ORDER = "NCCL_LAUNCH_ORDER_IMPLICIT"
 
 
 @dataclass
-class World:
-    """This rank's place in the job. A single process is a world of one.
-
-    Every method but `share` is a collective on the host, and reads nothing from the device.
-    """
-
+class World(Ranks):
     device: torch.device
-    rank: int = 0
-    size: int = 1
-    local_rank: int = 0
-    local_size: int = 1
-    # Faults of this rank that wait for the next vote.
-    faults: list[BaseException] = field(default_factory=list)
-    # What is put in the outbox is in every rank's inbox after the next vote.
-    outbox: list[Any] = field(default_factory=list)
-    inbox: list[Any] = field(default_factory=list)
-
-    @classmethod
-    def join(cls, timeout: float) -> "World":
-        rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-        local_rank = int(os.environ.get("LOCAL_RANK", 0))
-        local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        device = _own_device(local_rank, local_size)
-        if size > 1:
-            limit = timedelta(seconds=timeout)
-            if device.type == "cuda":
-                dist.init_process_group("nccl", timeout=limit, device_id=device)
-            else:
-                _let_threads_finish_their_turn()
-                dist.init_process_group("gloo", timeout=limit)
-            groups.host = dist.new_group(backend="gloo", timeout=limit)
-            groups.batch_norm = dist.new_group(timeout=limit)
-        return cls(device, rank, size, local_rank, local_size)
-
-    @property
-    def is_first(self) -> bool:
-        return self.rank == 0
-
-    def share(self, count: int, rank: int | None = None) -> range:
-        """A rank's contiguous part of `count` items. Parts differ by one at most."""
-        rank = self.rank if rank is None else rank
-        return range(-(-count * rank // self.size), -(-count * (rank + 1) // self.size))
-
-    def vote(self, *flags: bool, stop_after: float | None = 0.0) -> list[bool]:
-        """Return, for each flag, whether any rank raised it.
-
-        Raises on all ranks if one has a fault, or a stop signal at least `stop_after` seconds old.
-        """
-        stops = stop_after is not None and stop_request.older_than(stop_after)
-        ballot = [bool(self.faults), stop_request.signal_number * stops, bool(self.outbox), *flags]
-        if self.size > 1:
-            tally = torch.tensor(ballot, dtype=torch.int64, device="cpu")
-            dist.all_reduce(tally, dist.ReduceOp.MAX, group=groups.host)
-            ballot = tally.tolist()
-        if ballot[2]:
-            self.inbox += [item for items in self.gather(self.outbox) for item in items]
-            self.outbox.clear()
-        if ballot[0]:
-            own = as_failure(self.faults[0]) if self.faults else None
-            self.faults.clear()
-            fault = next(fault for fault in self.gather(own) if fault)
-        elif ballot[1]:
-            fault = Stopped(ballot[1])
-        else:
-            return [bool(flag) for flag in ballot[3:]]
-        raise fault.on_all_ranks()
-
-    def wait_for(
-        self,
-        future: Future[T],
-        *,
-        stop_after: float | None = 0.0,
-        check: Callable[[], None] = lambda: None,
-    ) -> T:
-        """Wait until every rank's future is done. Votes go on, so no time-out runs down.
-
-        `check` may raise a Failure to end the wait.
-        """
-        while True:
-            done = bool(wait([future], _SECONDS_BETWEEN_VOTES).done)
-            if done and (error := future.exception()):
-                self.faults.append(error)
-            try:
-                check()
-            except Failure as fault:
-                self.faults.append(fault)
-            if not self.vote(not done, stop_after=stop_after)[0]:
-                return future.result()
+    timeout: timedelta = field(default=_FOR_EVER, kw_only=True)
+    # True if work with collectives was called off, and some may be left half done.
+    has_stray_work: bool = field(default=False, kw_only=True)
 
     def on_each(self, work: Callable[[], T], *, stop_after: float | None = 0.0) -> T:
-        """Run slow or fallible `work`, which must hold no collective, on every rank."""
-
         def on_own_device() -> T:
             if self.device.type == "cuda":
                 torch.cuda.set_device(self.device)
             return work()
 
-        return self.wait_for(in_background(on_own_device), stop_after=stop_after)
+        return super().on_each(on_own_device, stop_after=stop_after)
 
-    def on_first(self, work: Callable[[], T], *, stop_after: float | None = 0.0) -> T:
-        """As `on_each`, but the first rank alone works, and all get its result."""
-        result = self.on_each(work if self.is_first else lambda: None, stop_after=stop_after)
-        box: list[Any] = [result]
-        if self.size > 1:
-            dist.broadcast_object_list(box, src=0, group=groups.host)
-        return box[0]
+    def together(self, work: Callable[[], T]) -> T:
+        """As `on_each`, for work with collectives that a rank may be very late for, as when it
+        compiles. The votes go on meanwhile, and tell a slow rank from a dead one.
+        """
+        # The call was made public in torch 2.14.
+        set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+        for group in groups.all():
+            set_timeout(_FOR_EVER, group)
+        try:
+            self.has_stray_work = True
+            result = self.on_each(work)
+            self.has_stray_work = False
+            return result
+        finally:
+            for group in groups.all():
+                set_timeout(self.timeout, group)
 
-    def gather(self, value: T) -> list[T]:
-        """Every rank's Python object, in rank order."""
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, group=groups.host)
-        return values
+    def explain(self, error: BaseException) -> BaseException:
+        """A failed collective in plain words. Other errors stay as they are."""
+        if isinstance(error, Failure) or not is_lost_contact(error):
+            return error
+        if self.stop.signal_number:
+            return Stopped(self.stop.signal_number)
+        return Failure(
+            "Another rank has died, or did not answer within train.timeout. Run the same command "
+            f"to resume. ({str(error).splitlines()[0][-200:]})"
+        )
 
-    def leave(self) -> None:
-        """Wait for the others, since a rank that ends early looks like one that died."""
-        if self.size > 1:
-            with suppress(RuntimeError):
-                dist.barrier(group=groups.host)
-
-
-def finished(result: T) -> Future[T]:
-    future: Future[T] = Future()
-    future.set_result(result)
-    return future
-
-
-def lost_contact(error: BaseException) -> Failure | None:
-    """The plain meaning of a failed collective, if `error` is one."""
-    if not (isinstance(error, dist.DistError) or "gloo/" in str(error)):
-        return None
-    return Failure(
-        "Another rank has died, or did not answer within train.timeout. Run the same command to "
-        f"resume. ({str(error).splitlines()[0][-200:]})"
-    )
+    def shares(self, count: int) -> Shares:
+        return Shares(tuple(len(self.share(count, it)) for it in range(self.size)), self.rank)
 
 
-def _let_threads_finish_their_turn() -> None:
-    """When all cores are busy, gloo's socket thread wakes, pushes aside the thread whose lock it
-    needs, and spins. Without such pre-emption a small collective is about four times as fast.
+@contextmanager
+def joining(timeout: float, stop: StopRequest | None = None) -> Iterator[World]:
+    """This process as a rank of the caller's process group, else of torchrun's job, else alone.
+
+    A collective. What it makes or sets is undone at the end.
     """
-    with suppress(AttributeError, OSError):
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    borrowed = dist.is_initialized()
+    rank = dist.get_rank() if borrowed else int(os.environ.get("RANK", 0))
+    size = dist.get_world_size() if borrowed else int(os.environ.get("WORLD_SIZE", 1))
+    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size if borrowed else 1))
+    local_rank = int(os.environ.get("LOCAL_RANK", rank % local_size))
+    world = World(
+        _own_device(local_rank, local_size),
+        rank=rank,
+        size=size,
+        local_rank=local_rank,
+        local_size=local_size,
+        stop=stop or StopRequest(),
+        timeout=timedelta(seconds=timeout),
+    )
+    with ExitStack() as stack:
+        if world.device.type == "cuda":
+            stack.enter_context(torch.cuda.device(world.device))
+        try:
+            if size > 1:
+                stack.enter_context(_connected(world, borrowed))
+            yield world
+        except RuntimeError as error:
+            if (meaning := world.explain(error)) is error:
+                raise
+            raise meaning from None
+
+
+@contextmanager
+def _connected(world: World, borrowed: bool) -> Iterator[None]:
+    on_gpu = world.device.type == "cuda"
+    backend = "nccl" if on_gpu else "gloo"
+    # A caller's NCCL has read its environment already.
+    is_ordered = os.environ.get(_NCCL_ORDER, "0" if borrowed else "1") == "1"
+    with ExitStack() as stack:
+        stack.enter_context(network.many_open_files())
+        if not on_gpu:
+            stack.enter_context(network.threads_finishing_their_turn())
+        store = None if borrowed else next(dist.rendezvous("env://", timeout=world.timeout))[0]
+        stack.enter_context(
+            network.default_environment(
+                GLOO_SOCKET_IFNAME=network.interface_to_rendezvous(
+                    lambda own: _of_last_rank(own, store, world)
+                ),
+                # Else each of gloo's groups opens a socket to every rank.
+                TORCH_GLOO_LAZY_INIT="1",
+                **{_NCCL_ORDER: "1" if on_gpu and is_ordered else None},
+            )
+        )
+        if store is not None:
+            dist.init_process_group(
+                backend,
+                store=store,
+                rank=world.rank,
+                world_size=world.size,
+                timeout=world.timeout,
+                device_id=world.device if on_gpu else None,
+            )
+        votes, groups.host = (dist.new_group(backend="gloo", timeout=world.timeout) for _ in "ab")
+        groups.device = groups.batch_norm = (
+            dist.new_group(backend=backend, timeout=world.timeout) if borrowed else dist.group.WORLD
+        )
+        if is_ordered or not on_gpu:
+            groups.batch_norm = dist.new_group(backend=backend, timeout=world.timeout)
+        world.link = GlooLink(votes)
+        try:
+            # Connections are made on first use, under a time-out that cannot be lifted later.
+            for group in groups.all():
+                device = "cpu" if group is groups.host else world.device
+                dist.all_reduce(torch.zeros(1, device=device), group=group)
+            yield
+        except Failure as fault:
+            if fault.shared:
+                _leave(world, [votes, *groups.all()], borrowed)
+            raise
+        else:
+            _leave(world, [votes, *groups.all()], borrowed)
+        finally:
+            groups.forget()
+
+
+def _leave(world: World, own_groups: list[Any], borrowed: bool) -> None:
+    """Only if the ranks are in step: closing a group waits for its collectives."""
+    # A rank that ends early looks like one that died.
+    with suppress(RuntimeError):
+        in_step = not any(world.gather(world.has_stray_work))
+        world.link = None
+        for group in (own_groups if borrowed else [None]) * in_step:
+            dist.destroy_process_group(group)
+
+
+def _of_last_rank(own: str, store: Any, world: World) -> str:
+    if store is None:
+        box = [own]
+        on_gpu = world.device if dist.get_backend() == "nccl" else None
+        dist.broadcast_object_list(box, src=world.size - 1, device=on_gpu)
+        return box[0]
+    if world.rank == world.size - 1:
+        store.set("dist-ssl/rendezvous", own)
+    return store.get("dist-ssl/rendezvous").decode()
+
+
+def is_lost_contact(error: BaseException) -> bool:
+    return isinstance(error, dist.DistError) or "gloo/" in str(error)
 
 
 def _own_device(local_rank: int, local_size: int) -> torch.device:
@@ -188,5 +189,4 @@ def _own_device(local_rank: int, local_size: int) -> torch.device:
             f"{local_size} ranks were started on a node with {torch.cuda.device_count()} GPUs. "
             "Use --nproc-per-node=gpu, or CUDA_VISIBLE_DEVICES= to run on CPU."
         )
-    torch.cuda.set_device(local_rank)
-    return torch.device("cuda", local_rank)
+    return torch.device("cuda", local_rank if local_size > 1 else torch.cuda.current_device())

@@ -5,39 +5,28 @@ from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from dist_ssl.catalogue.dataset import Dataset
-from dist_ssl.config.schema import Config, Data, Train
+from dist_ssl.config.schema import Config
 from dist_ssl.console import progress, say
 from dist_ssl.distributed.hardware import Hardware, is_out_of_memory
-from dist_ssl.distributed.world import World, finished
+from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
 from dist_ssl.loading.loader import Allocate, Batch, Plan, empty_pixels
 from dist_ssl.loading.opening import Demand, Node, open_loader
 from dist_ssl.loading.reading import About
 from dist_ssl.models.backbones import BackboneSpec
-from dist_ssl.processes.workers import usable_cores
+from dist_ssl.processes.background import finished
 from dist_ssl.trained.opening import centre_crop
 from dist_ssl.views.colour import Normalise
 
-_MOST_WORKERS = 16
 # Reading features back makes the host wait for a GPU, so it is done for many batches together.
 _BATCHES_TO_A_READ = {"cpu": 1, "cuda": 16}
-
-
-def worker_count(settings: Data, world: World) -> int:
-    if settings.workers != "auto":
-        return settings.workers
-    cores = max(1, usable_cores() // world.local_size)
-    # On a CPU the model needs most cores for itself.
-    return min(
-        _MOST_WORKERS, max(1, cores - 1) if world.device.type == "cuda" else (cores + 2) // 4
-    )
 
 
 def readable_blocks(dataset: Dataset, size: int) -> list[range]:
@@ -70,9 +59,6 @@ class Extractor:
     hardware: Hardware
 
     def __post_init__(self) -> None:
-        if isinstance(self.hardware, torch.dtype):
-            precision: Any = "fp64" if self.hardware == torch.float64 else "fp32"
-            self.hardware = Hardware(Train(precision=precision), self.world.device)
         self.dtype = self.hardware.dtype
         self.cutter = centre_crop(self.spec, self.config.eval.fit)
         self._normalise = Normalise(self.spec.mean, self.spec.std, self.world.device, self.dtype)

@@ -33,8 +33,7 @@ def open_extractor(
     )
     say(f"Using {checkpoint.path}")
     extractor = world.on_each(lambda: _build_extractor(checkpoint, overrides, world, backbone))
-    # TF32 convolutions would put the features a thousandth away from the exported model's.
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    with extractor.hardware.tuned():
         yield extractor, checkpoint
 
 

@@ -1,113 +1,123 @@
-"""This rank's share of each training batch, and the count of bad images."""
+"""This rank's share of each training batch, and the ranks' agreement to take the step."""
 
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from functools import partial
-from typing import Self
 
 import numpy as np
 
 from dist_ssl.catalogue.dataset import Dataset
-from dist_ssl.catalogue.shard_store import ShardStore
-from dist_ssl.console import say
-from dist_ssl.errors import UserError
-from dist_ssl.evaluation.features import worker_count
-from dist_ssl.loading.fetch_ahead import FetchAhead, check_cache
-from dist_ssl.loading.loader import Batch, Loader, Plan, check_shared_memory, ring_bytes
+from dist_ssl.distributed.world import World
+from dist_ssl.job.bad_images import BadImages
+from dist_ssl.loading.loader import Batch, Loader, Plan
+from dist_ssl.loading.opening import Demand, Node, open_loader
 from dist_ssl.loading.order import Order
-from dist_ssl.loading.reading import Reader
+from dist_ssl.loading.own_data import OwnData
 from dist_ssl.training.step import Step
 from dist_ssl.views.geometry import RandomCrops
+from dist_ssl.views.user_code import resolve_transform
 
-_MOST_BAD_SHARE, _MOST_BAD_FILES = 0.01, 10
+# Past these, a vote costs nothing beside the step, and a stop should not wait for one more step.
+_SECONDS_OF_A_SLOW_LOAD, _SECONDS_OF_A_SLOW_STEP = 0.5, 2.0
 
 
 class Feed:
-    """Making one is a collective, and so is `next`."""
+    """Before each step, a rank takes the batch after it and says whether all is well. If it was on
+    every rank, the next step begins with no vote to wait for.
+    """
 
-    def __init__(self, dataset: Dataset, order: Order, step: Step) -> None:
-        self.dataset, self.order, self.state, self.world = dataset, order, step.state, step.world
-        self.config, self.last_step = step.state.config, step.schedule.last_step
-        self.positions = self.world.share(order.batch_size)
-        self.workers = worker_count(self.config.data, self.world)
-        self.seconds_waited = 0.0
-        self._usable = np.array([bool(it.count) and not it.skipped for it in dataset.shards])
-        self._rows = step.chunks.rows if step.chunks.count > 1 else None
-        store = ShardStore(self.config.data)
-        if line := self.world.on_each(partial(self._check_room, store)):
-            say(line)
-        bad = np.array(sorted(self.state.bad_samples), np.int64)
-        self.state.bad_samples = set(bad[self._usable[dataset.shard_numbers(bad)]].tolist())
-        reader = Reader(store, RandomCrops(self.config.views))
-        plans = self._plans(self.state.step)
-        wanted = partial(order.shards_ahead, positions=self.positions, last_step=self.last_step)
-        self._stack = ExitStack()
-        self._ahead = self._stack.enter_context(FetchAhead(dataset, store, wanted, self.workers))
-        self._loader = self._stack.enter_context(
-            Loader(
-                dataset, plans, reader, len(self.positions), self.workers, step.hardware.host_pixels
-            )
-        )
+    def __init__(
+        self, loader: Loader, bad: BadImages, world: World, steps: int, *, looks_ahead: bool
+    ) -> None:
+        self.workers, self.seconds_waited = loader.workers, 0.0
+        self._loader, self._bad, self._world = loader, bad, world
+        self._steps_left, self._looks_ahead = steps, looks_ahead
+        self._lookout = world.lookout()
+        self._ahead: Future[Batch] | None = None
+        self._given_at = time.monotonic()
 
     def next(self) -> Batch:
-        """This is where the ranks vote before each step."""
+        """A collective. Raises on all ranks at a stop signal or a fault."""
+        was_slow = time.monotonic() - self._given_at > _SECONDS_OF_A_SLOW_STEP
+        future, self._ahead = self._ahead or self._loader.next(), None
+        batch = self._agree_on(future) if self._lookout.saw_trouble() else future.result()
+        self._steps_left -= 1
+        if self._looks_ahead and self._steps_left:
+            self._lookout.cast(self._look_ahead() or was_slow)
+        self._given_at = time.monotonic()
+        return batch
+
+    def _look_ahead(self) -> bool:
+        """Return whether the ranks must vote before the next step."""
         started = time.monotonic()
-        self._ahead.reached(self.state.step)
-        future = self._loader.next()
+        self._ahead = ahead = self._loader.next()
+        wait([ahead], _SECONDS_OF_A_SLOW_LOAD)
+        self.seconds_waited += time.monotonic() - started
+        is_good = ahead.done() and not ahead.exception() and not self._bad.new_in(ahead.result())
+        return bool(not is_good or self._world.faults or self._world.stop.signal_number)
+
+    def _agree_on(self, future: Future[Batch]) -> Batch:
+        started = time.monotonic()
         ready_at: list[float] = []
 
         def check() -> None:
             if not future.done():
-                self._loader.check_alive(self.config.train.timeout)
-            elif not ready_at and not future.exception():
-                ready_at.append(time.monotonic())
-                self.world.outbox += future.result().faults.items()
+                self._loader.check_alive(self._world.timeout.total_seconds())
+            ready_at.extend([time.monotonic()] * future.done())
 
-        batch = self.world.wait_for(future, check=check)
+        batch = self._world.wait_for(future, check=check)
         self.seconds_waited += ready_at[0] - started
-        self._count_bad()
+        new = self._bad.new_in(batch)
+        if self._world.vote(bool(new), stop_after=None)[0]:
+            self._bad.count(self._world.gather(new))
         return batch
 
-    def __enter__(self) -> Self:
-        return self
 
-    def __exit__(self, *_: object) -> None:
-        self._stack.close()
+@contextmanager
+def open_feed(dataset: Dataset, order: Order, step: Step, world: World) -> Iterator[Feed]:
+    """A collective."""
+    state, config = step.state, step.state.config
+    steps = range(state.step, step.schedule.last_step)
+    positions = world.share(order.batch_size)
+    usable = np.array([bool(it.count) and not it.skipped for it in dataset.shards])
 
-    def _check_room(self, store: ShardStore) -> str | None:
-        world = self.world
-        ring = ring_bytes(self.config.views.sizes, len(self.positions), self.workers)
-        check_shared_memory(ring * world.local_size)
-        first_rank = world.rank - world.local_rank
-        first, last = (
-            world.share(self.order.batch_size, rank)
-            for rank in (first_rank, min(world.size, first_rank + world.local_size) - 1)
-        )
-        lanes = np.unique(self.order.lanes_of(range(first.start, last.stop)))
-        return check_cache(self.dataset, store, len(lanes))
+    def plan(number: int) -> Plan:
+        indices = order.indices(number, positions)
+        seeds = order.view_seeds(number, indices, len(config.views.sizes))
+        stand_ins = partial(order.stand_ins, number, usable=usable)
+        for place in np.flatnonzero(~usable[dataset.shard_numbers(indices)]):
+            indices[place] = next(stand_ins(int(indices[place])))
+        return Plan(indices, seeds, stand_ins=stand_ins)
 
-    def _plans(self, first_step: int) -> Iterator[Plan]:
-        for step in range(first_step, self.last_step):
-            indices = self.order.indices(step, self.positions)
-            seeds = self.order.view_seeds(step, indices, len(self.config.views.sizes))
-            stand_ins = partial(self.order.stand_ins, step, usable=self._usable)
-            for place in np.flatnonzero(~self._usable[self.dataset.shard_numbers(indices)]):
-                indices[place] = next(stand_ins(int(indices[place])))
-            yield Plan(indices, seeds, self._rows, stand_ins)
+    demand = Demand(
+        map(plan, steps),
+        len(positions),
+        lambda turn: order.shards_ahead(steps.start + turn, positions, steps.stop),
+        lanes=_lanes_of_node(order, world),
+    )
+    transform = world.on_each(lambda: resolve_transform(config.views.transform))
+    with open_loader(
+        dataset,
+        demand,
+        RandomCrops(config.views, transform),
+        config.data,
+        Node(world.local_size, world.device.type == "cuda", world.on_each),
+        describe=state.network.method.takes_labels,
+        allocate=step.hardware.host_pixels,
+    ) as loader:
+        # A user's code, run in this process, seeds the generators that a step draws from.
+        seeds_ours = not loader.workers and bool(transform or isinstance(dataset, OwnData))
+        looks_ahead = world.size > 1 and not any(world.gather(seeds_ours))
+        bad = BadImages(state.bad_samples, dataset, usable, config.data.max_bad_share)
+        yield Feed(loader, bad, world, len(steps), looks_ahead=looks_ahead)
 
-    def _count_bad(self) -> None:
-        bad = self.state.bad_samples
-        if not self.world.inbox:
-            return
-        for index, fault in self.world.inbox:
-            if index not in bad:
-                bad.add(index)
-                say(f"Bad image, replaced: {fault}.")
-        self.world.inbox.clear()
-        if len(bad) > max(_MOST_BAD_FILES, _MOST_BAD_SHARE * len(self.dataset)):
-            raise UserError(
-                f"{len(bad):,} of {len(self.dataset):,} images cannot be read, more than the 1% "
-                "that a run may replace. Remove the files named above, or leave their shards out "
-                "with data.skip_shards."
-            ).on_all_ranks()
+
+def _lanes_of_node(order: Order, world: World) -> int:
+    first_rank = world.rank - world.local_rank
+    first, last = (
+        world.share(order.batch_size, rank)
+        for rank in (first_rank, min(world.size, first_rank + world.local_size) - 1)
+    )
+    return len(np.unique(order.lanes_of(range(first.start, last.stop))))

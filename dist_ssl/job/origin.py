@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from dist_ssl.catalogue.dataset import Dataset, check_same_data, is_location, recorded_shards
 from dist_ssl.catalogue.indexing import Search, open_dataset
@@ -10,6 +11,8 @@ from dist_ssl.config.schema import Config
 from dist_ssl.console import say
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
+from dist_ssl.job.checks import check_new_run
+from dist_ssl.loading.own_data import OwnData
 from dist_ssl.runs import checkpoints, folder
 from dist_ssl.runs.checkpoints import Checkpoint
 from dist_ssl.runs.status import Owner
@@ -24,15 +27,19 @@ class Origin:
     finished: bool = False
 
 
-def with_run_dir(config: Config, name: str, world: World) -> Config:
+def with_run_dir(config: Config, name: str, own_data: Dataset | None, world: World) -> Config:
     """A collective."""
 
     def default() -> str:
-        return world.on_first(lambda: folder.earlier_default(config, name)) or folder.new_default(
-            config, name, open_training_data(config, None, world).fingerprint()
-        )
+        # A data set from Python has no path to know its run by.
+        if not own_data and (path := world.on_first(lambda: folder.earlier_default(config, name))):
+            return path
+        world.on_first(lambda: check_new_run(config))
+        fingerprint = open_training_data(config, None, own_data, world).fingerprint()
+        return world.on_first(lambda: folder.new_default(config, name, fingerprint))
 
-    return config.model_copy(update={"run_dir": folder.choose_run_dir(config, default)})
+    config = config.model_copy(update={"run_dir": folder.choose_run_dir(config, default)})
+    return folder.with_stored_defaults(config, world)
 
 
 def find_origin(config: Config, owner: Owner, newest_on_any_node: int) -> Origin:
@@ -44,7 +51,7 @@ def find_origin(config: Config, owner: Owner, newest_on_any_node: int) -> Origin
             f"Another node has the checkpoint of step {newest_on_any_node:,} in {run_dir}, and the "
             "first node does not. Use a run_dir that all nodes share, or copy it there."
         )
-    if checkpoint := checkpoints.read_for_resume(run_dir):
+    if checkpoint := checkpoints.read_for_resume(owner.store):
         for change in check_changes(checkpoint.config(), config, branch=False):
             say(f"On this resume, {change}.")
         at_end = checkpoint.step == checkpoint.state["total_steps"]
@@ -62,16 +69,30 @@ def find_origin(config: Config, owner: Owner, newest_on_any_node: int) -> Origin
     return Origin(checkpoint)
 
 
-def open_training_data(config: Config, checkpoint: Checkpoint | None, world: World) -> Dataset:
+def open_own_data(items: Any, world: World) -> Dataset:
+    """A collective."""
+    dataset = world.on_each(lambda: OwnData(items))
+    if len(set(world.gather(dataset.fingerprint()))) > 1:
+        raise UserError(
+            "dataset= differs between the ranks. Give each the whole data set, in the same order: "
+            "dist-ssl shares it out."
+        ).on_all_ranks()
+    return dataset
+
+
+def open_training_data(
+    config: Config, checkpoint: Checkpoint | None, own_data: Dataset | None, world: World
+) -> Dataset:
     """A collective. The data must be that of the checkpoint, if there is one."""
-    assert config.data.train
     before = recorded_shards(checkpoint.data["shards"]) if checkpoint else []
-    dataset = open_dataset(Search(config.data.train, config.data, before), world)
+    dataset = own_data or open_dataset(Search(config.data.train or [], config.data, before), world)
     skipped = config.data.skip_shards
     try:
         if checkpoint:
             way_out = "Give the run its own data, or choose a new run_dir."
-            check_same_data(dataset.shards, before, skipped, "data.train", way_out)
+            check_same_data(
+                dataset.shards, before, skipped, "dataset=" if own_data else "data.train", way_out
+            )
         names = {shard.name for shard in dataset.shards}
         # A whole location may be that of an evaluation shard.
         if unknown := [it for it in skipped if it not in names and not is_location(it)]:

@@ -1,32 +1,30 @@
-"""Checkpoints, written by the first rank in the background."""
+"""When checkpoints are taken."""
 
 import time
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
+from functools import partial
 from typing import Any
 
-from dist_ssl.distributed.world import World, finished, in_background
-from dist_ssl.reporting.reporter import Reporter
-from dist_ssl.runs import checkpoints
-from dist_ssl.runs.status import Owner
+from dist_ssl.console import say
+from dist_ssl.distributed.world import World, is_lost_contact
+from dist_ssl.errors import Failure, Stopped
+from dist_ssl.job.outputs import Outputs
+from dist_ssl.processes.background import finished
 from dist_ssl.training.schedule import Schedule
-from dist_ssl.training.state import State
+from dist_ssl.training.state import Diverged, State
 
 
 class Saver:
-    """`owner` and `reporter` are None on all ranks but the first."""
-
     def __init__(
         self,
         state: State,
         schedule: Schedule,
         shards: dict[str, list[Any]],
         world: World,
-        owner: Owner | None,
-        reporter: Reporter | None,
+        outputs: Outputs,
     ) -> None:
-        self.state, self.schedule, self.shards, self.world = state, schedule, shards, world
-        self.owner, self.reporter = owner, reporter
-        self._newest = max(checkpoints.saved(owner.run_dir), default=None) if owner else None
+        self.state, self.schedule, self.world, self.outputs = state, schedule, world, outputs
+        self._snapshot = partial(state.snapshot, schedule.total_steps, shards)
         self._started_at = time.monotonic()
         self._writing: Future[None] = finished(None)
 
@@ -50,20 +48,23 @@ class Saver:
         """A collective, which raises if the last save failed."""
         self.world.wait_for(self._writing, stop_after=None)
 
+    def rescue(self, error: BaseException) -> None:
+        """Save what `error` has left sound. A collective only if all ranks hold that error."""
+        state, is_shared = self.state, isinstance(error, Failure) and error.shared
+        # After a lost rank, a GPU may have applied a broken reduction.
+        is_doubtful = self.world.device.type == "cuda" and is_lost_contact(error)
+        is_sound = state.is_whole and not (is_doubtful or self.world.has_stray_work)
+        is_worth_it = is_sound and (state.step > 0 or isinstance(error, Stopped))
+        if is_shared:
+            self.wait()
+        wait([self._writing])
+        if is_worth_it and not isinstance(error, Diverged):
+            self._start()
+        if is_shared:
+            self.wait()
+        elif fault := self._writing.exception():
+            say(f"Error: {fault}")
+
     def _start(self) -> None:
-        owner, reporter, step = self.owner, self.reporter, self.state.step
-        if owner is None or reporter is None or step == self._newest:
-            return
-        self._newest, self._started_at = step, time.monotonic()
-        encode = self.state.snapshot(self.schedule.total_steps, self.shards)
-        milestone, keep = self.schedule.is_milestone(step), self.state.config.checkpoint.keep
-
-        def write() -> None:
-            files = encode()
-            owner.check_still_owner()
-            # A resume relies on the rows up to its step being there.
-            reporter.metrics.sync()
-            checkpoints.write(owner.run_dir, step, files, milestone=milestone, keep=keep)
-            owner.update(checkpoint_step=step)
-
-        self._writing = in_background(write)
+        step, self._started_at = self.state.step, time.monotonic()
+        self._writing = self.outputs.save(step, self._snapshot, self.schedule.is_milestone(step))

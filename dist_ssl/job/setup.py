@@ -1,66 +1,82 @@
 """Builds the order, the schedule and the step of a run. Touches no file of the run folder."""
 
+from typing import NamedTuple, cast
+
+from torch import nn
+
 from dist_ssl.catalogue.dataset import Dataset
 from dist_ssl.config.schema import Config
+from dist_ssl.console import say
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
+from dist_ssl.job.fitting import Fit, fit_chunks
 from dist_ssl.loading.order import Order
-from dist_ssl.models.initial import initial_weights
-from dist_ssl.models.weights import spec_from_json
+from dist_ssl.models.backbones import BackboneSpec
+from dist_ssl.models.initial import initial_weights, resumed_spec
 from dist_ssl.runs.checkpoints import Checkpoint
+from dist_ssl.training.network import Blueprint
 from dist_ssl.training.schedule import Schedule
 from dist_ssl.training.state import State
 from dist_ssl.training.step import Step
 
 
-def check_launch(config: Config, world: World) -> None:
-    if not config.data.train:
-        raise UserError(
-            "data.train is not set. Add data.train=PATH: a folder of images or shards, or a URL."
-        ).on_all_ranks()
-    if config.train.batch_size < world.size:
-        raise UserError(
-            f"train.batch_size counts the images of all ranks, and {config.train.batch_size} is "
-            f"fewer than the {world.size} ranks. Raise it, or start fewer."
-        ).on_all_ranks()
+class Setup(NamedTuple):
+    order: Order
+    step: Step
+    fit: Fit
 
 
-def build_step(
-    config: Config, dataset: Dataset, checkpoint: Checkpoint | None, world: World
-) -> tuple[Order, Step]:
-    """A collective."""
-
-    def plan() -> tuple[Order, Schedule]:
-        order = Order(dataset.counts, config.seed, config.train.batch_size, config.data.lanes)
-        schedule = Schedule(config, order.steps_per_epoch)
-        if checkpoint and checkpoint.step > schedule.total_steps:
-            raise UserError(
-                f"train.branch_from is at step {checkpoint.step:,}, past this run's "
-                f"{schedule.total_steps:,} steps. The length counts from step 0: raise it."
-            )
-        return order, schedule
+def set_up(
+    config: Config,
+    dataset: Dataset,
+    checkpoint: Checkpoint | None,
+    hardware: Hardware,
+    world: World,
+    module: nn.Module | None = None,
+) -> Setup:
+    """`module` is the user's own backbone. Only the first rank reads weights. A collective."""
+    order, schedule = world.on_each(lambda: _plan(config, dataset, checkpoint, world.size))
+    blueprint = _blueprint(config, checkpoint, module, world)
 
     def build() -> State:
-        state = State(config, spec, initial, hardware, world.size)
-        if checkpoint:
+        state = State(config, blueprint, hardware)
+        if checkpoint and world.is_first:
             state.restore(checkpoint)
         return state
 
-    order, schedule = world.on_each(plan)
+    state = world.on_each(build)
+    state.spread(world)
+    fit = fit_chunks(state, schedule, hardware, world)
+    return Setup(order, Step(state, schedule, fit.chunks, hardware), fit)
+
+
+def _plan(
+    config: Config, dataset: Dataset, checkpoint: Checkpoint | None, ranks: int
+) -> tuple[Order, Schedule]:
+    batch_size = config.train.batch_size
+    is_free = checkpoint or not config.was_chosen("train.batch_size")
+    if is_free and max(2, ranks) <= len(dataset) < batch_size:
+        say(
+            f"The data is smaller than train.batch_size, so a batch is all {len(dataset):,} images."
+        )
+        batch_size = len(dataset)
+    order = Order(dataset.counts, config.seed, batch_size, config.data.lanes)
+    schedule = Schedule(config, order.steps_per_epoch, batch_size)
+    if checkpoint and checkpoint.step > schedule.total_steps:
+        raise UserError(
+            f"train.branch_from is at step {checkpoint.step:,}, past this run's "
+            f"{schedule.total_steps:,} steps. The length counts from step 0: raise it."
+        )
+    return order, schedule
+
+
+def _blueprint(
+    config: Config, checkpoint: Checkpoint | None, module: nn.Module | None, world: World
+) -> Blueprint:
     if checkpoint:
-        spec, initial = spec_from_json(checkpoint.state["backbone"]), None
-    else:
-        spec, initial = world.on_first(lambda: initial_weights(config))
-    hardware = Hardware(config.train, world.device)
-    return order, Step(world.on_each(build), schedule, hardware, world)
-
-
-def out_of_memory(config: Config) -> UserError:
-    smaller = max(
-        2, min(config.train.chunk_size or config.train.batch_size, config.train.batch_size) // 2
+        return Blueprint(resumed_spec(checkpoint, config), None, module, checkpoint.began_in)
+    spec, weights = world.on_each(
+        lambda: initial_weights(config, module) if world.is_first else (None, None)
     )
-    return UserError(
-        f"The device is out of memory. Run the same command with train.chunk_size={smaller}: the "
-        "run resumes, with the same batch and all its negatives."
-    )
+    return Blueprint(world.on_first(lambda: cast(BackboneSpec, spec)), weights, module)

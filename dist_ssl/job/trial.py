@@ -9,31 +9,31 @@ import torch
 from dist_ssl.catalogue.dataset import Dataset
 from dist_ssl.config.schema import Config
 from dist_ssl.console import count_bytes
-from dist_ssl.distributed.hardware import is_out_of_memory
+from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import World
-from dist_ssl.job.feed import Feed
-from dist_ssl.job.setup import build_step, check_launch, out_of_memory
+from dist_ssl.job.checks import check_launch
+from dist_ssl.job.feed import open_feed
+from dist_ssl.job.setup import set_up
+from dist_ssl.job.stepper import Stepper
 
 
 def try_steps(config: Config, dataset: Dataset | None, world: World) -> str:
     """The first step warms up and compiles; the second is timed. A collective."""
     check_launch(config, world)
     assert dataset is not None
-    try:
-        order, step = build_step(config, dataset, None, world)
-        with Feed(dataset, order, step) as feed:
+    hardware = Hardware(config.train, world.device)
+    with hardware.tuned():
+        order, step, fit = set_up(config, dataset, None, hardware, world)
+        take_step = Stepper(step, fit, world)
+        with open_feed(dataset, order, step, world) as feed:
             for _ in range(min(2, step.schedule.last_step)):
                 started = time.perf_counter()
-                loss = step(feed.next()).loss.item()
+                loss = take_step(feed.next()).loss.item()
                 seconds = time.perf_counter() - started
-    except RuntimeError as error:
-        if is_out_of_memory(error):
-            raise out_of_memory(config) from None
-        raise
     losses, memories = zip(*world.gather((loss, _peak_memory(world.device))), strict=True)
     return (
-        f"loss {sum(losses) / len(losses):.3f}, {config.train.batch_size / seconds:,.0f} images/s "
-        f"in {step.hardware.precision}, peak memory {count_bytes(max(memories))} per rank"
+        f"loss {sum(losses) / len(losses):.3f}, {order.batch_size / seconds:,.0f} images/s "
+        f"in {hardware.precision}, peak memory {count_bytes(max(memories))} per rank"
     )
 
 

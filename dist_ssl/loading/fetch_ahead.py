@@ -16,7 +16,7 @@ from dist_ssl.errors import Failure
 from dist_ssl.loading.own_data import OwnData
 from dist_ssl.loading.pulse import SECONDS_TO_END, Closed
 from dist_ssl.processes.workers import Workers
-from dist_ssl.storage.locations import ShardFault
+from dist_ssl.storage.faults import FileFault
 
 _DOWNLOADS_AT_ONCE = 4
 
@@ -93,11 +93,11 @@ class FetchAhead:
 def _prepare(shards: tuple[list[Shard], list[Shard]], store: ShardStore) -> None:
     # A fault is reported when the loader needs the shard, so always at the same step.
     def fetch(shard: Shard) -> None:
-        with suppress(ShardFault, Failure), store.open(shard):
+        with suppress(FileFault, Failure), store.open(shard):
             pass
 
     for shard in shards[0]:
-        with suppress(ShardFault, Failure):
+        with suppress(FileFault, Failure):
             store.retire(shard)
     with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
         list(pool.map(fetch, shards[1]))

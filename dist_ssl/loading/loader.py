@@ -1,7 +1,6 @@
 """Loads planned batches as uint8: ahead of need in workers, or with none, on demand."""
 
 import queue
-import shutil as shutil
 import threading
 import time
 from collections import deque
@@ -19,9 +18,6 @@ from dist_ssl.loading.own_data import OwnData
 from dist_ssl.loading.pulse import SECONDS_TO_END, Closed, Pulse
 from dist_ssl.loading.reading import About, Reader
 from dist_ssl.loading.ring import Ring, image_bytes, view_shapes
-from dist_ssl.loading.ring import check_shared_memory as check_shared_memory
-from dist_ssl.loading.ring import ring_bytes as ring_bytes
-from dist_ssl.processes.sharing import SHARED_MEMORY as SHARED_MEMORY
 from dist_ssl.processes.workers import Workers
 
 _BYTES_AHEAD = 512 * 2**20
@@ -41,8 +37,6 @@ class Plan:
 
     indices: np.ndarray
     seeds: np.ndarray  # (N, views)
-    # For each view, the row of its array in which each sample goes. None keeps their order.
-    rows: list[np.ndarray] | None = None
     # Gives the samples to try in place of a bad one. Without it, a bad one stays, with its fault.
     stand_ins: Callable[[int], Iterator[int]] | None = None
 
@@ -161,8 +155,6 @@ class Loader:
         batch = self._empty(plan)
         views = list(map(np.asarray, batch.pixels))
         batch.abouts = self._reader.read(self.dataset.samples(plan.indices), plan.seeds, views)
-        if plan.rows is not None:
-            _place(batch, 0, [view.copy() for view in views])
         return batch
 
     def _through_ring(self, plans: Iterable[Plan], ring: Ring) -> Iterator[Batch]:
@@ -203,7 +195,7 @@ class Loader:
             else:
                 raise UserError(
                     f"{about.fault}. None of {_MOST_STAND_INS} other samples can be read either, "
-                    "far more than the 1% that a run may replace. Check the data."
+                    "far more than a run may replace. Check the data."
                 )
             _place(batch, place, views)
             batch.abouts[place] = other
@@ -211,7 +203,5 @@ class Loader:
 
 
 def _place(batch: Batch, first: int, views: list[np.ndarray]) -> None:
-    rows = batch.plan.rows
-    for number, (target, view) in enumerate(zip(batch.pixels, views, strict=True)):
-        part = slice(first, first + len(view))
-        np.asarray(target)[part if rows is None else rows[number][part]] = view
+    for target, view in zip(batch.pixels, views, strict=True):
+        np.asarray(target)[first : first + len(view)] = view

@@ -20,7 +20,7 @@ from dist_ssl.decoding.images import BadImage, Photo, no_memory_for
 from dist_ssl.errors import UserError
 from dist_ssl.loading.own_data import OwnSample, get_item, plain_label
 from dist_ssl.randomness import Purpose, mix
-from dist_ssl.storage.locations import ShardFault
+from dist_ssl.storage.faults import FileFault
 from dist_ssl.views.geometry import Cutter, Source
 from dist_ssl.views.user_code import kept_generators
 
@@ -106,7 +106,7 @@ class Reader:
                     for place, it in group:
                         about = self._about(it, descriptor, table)
                         cut(place, about, partial(_photo, table.read_image, descriptor, it.row))
-            except ShardFault as fault:
+            except FileFault as fault:
                 raise shard_error([(shard, str(fault))], self.store.settings.skip_shards) from None
 
     def _about(self, sample: TarSample, descriptor: int, table: tars.Table) -> About:

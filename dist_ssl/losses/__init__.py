@@ -1,7 +1,7 @@
 """Loss functions that need only torch.
 
 In `(2B, C)` tensors, rows i and i + B are the two views of image i. Half-precision input is
-computed in float32. With `gather=True` a call is a collective, and so is its backward pass.
+computed in float32. With `gather`, a call is a collective, and so is its backward pass.
 """
 
 from dist_ssl.losses.contrastive import (

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dist_ssl.compiling import fused
 from dist_ssl.distributed.collectives import Shares
 from dist_ssl.losses.rows import (
     check_pairs,
@@ -14,6 +15,7 @@ from dist_ssl.losses.rows import (
     partners,
     reduce,
     unit_rows,
+    weight_of,
 )
 from dist_ssl.losses.tiles import KeysLogSumExp, NegativesLogSumExp
 
@@ -23,7 +25,7 @@ def contrastive_loss(
     temperature: float = 1.0,
     reduction: str = "mean",
     *,
-    gather: bool = False,
+    gather: bool | Shares = False,
     focal_gamma: float = 0.0,
 ) -> Tensor:
     """NT-Xent of `(2B, C)` projections: each row must pick its partner among the 2B - 1 others.
@@ -31,27 +33,29 @@ def contrastive_loss(
     With `gather`, the rows of all ranks are candidates, and ranks may hold different numbers.
     `none` (shape `(2B,)`) and `sum` then cover this rank's rows, and `mean` is scaled so that its
     average over ranks, and the gradient that DDP averages, are those of one process.
+    In a method, pass `gather=clock.shares`, and the ranks need not be asked for their numbers.
     `focal_gamma` weighs each row by (1 - p)^gamma, p being the probability of its partner.
     """
     check_reduction(reduction)
     if not focal_gamma >= 0:
         raise ValueError(f"focal_gamma must be 0 or more, got {focal_gamma}")
-    odds, shares = _log_odds_against_partner(projs, temperature, gather)
-    losses = -F.logsigmoid(-odds)
-    if focal_gamma:
-        losses = losses * (focal_gamma * F.logsigmoid(odds)).exp()
-    return reduce(losses, reduction, shares)
+    negatives, partner, shares = _log_sums(projs, temperature, gather)
+    return _cross_entropy(negatives, partner, focal_gamma, weight_of(reduction, shares))
 
 
 def decoupled_contrastive_loss(
-    projs: Tensor, temperature: float = 1.0, reduction: str = "mean", *, gather: bool = False
+    projs: Tensor,
+    temperature: float = 1.0,
+    reduction: str = "mean",
+    *,
+    gather: bool | Shares = False,
 ) -> Tensor:
     """DCL: as `contrastive_loss`, with the partner left out of the denominator."""
     check_reduction(reduction)
-    odds, shares = _log_odds_against_partner(projs, temperature, gather)
+    negatives, partner, shares = _log_sums(projs, temperature, gather)
     if shares.total < 4:
         raise ValueError("the decoupled loss needs at least two images")
-    return reduce(odds, reduction, shares)
+    return _log_odds(negatives, partner, weight_of(reduction, shares))
 
 
 def query_key_loss(
@@ -60,7 +64,7 @@ def query_key_loss(
     temperature: float = 1.0,
     reduction: str = "mean",
     *,
-    gather: bool = False,
+    gather: bool | Shares = False,
 ) -> Tensor:
     """InfoNCE of `(2B, C)` queries: each must pick its image among the B keys of the other view.
 
@@ -69,17 +73,15 @@ def query_key_loss(
     check_reduction(reduction)
     check_temperature(temperature)
     check_pairs(queries, keys)
-    queries = unit_rows(queries)
-    keys = unit_rows(keys.detach()).to(queries.dtype)
     shares = Shares.of(queries, gather=gather)
-    all_keys = shares.gather(_partners_adjacent(keys))
+    queries, keys, partner = _queries_and_keys(queries, keys.detach(), temperature)
+    all_keys = shares.gather(keys)
     first, second = queries.tensor_split(2)
     log_sums = [
         KeysLogSumExp.apply(first, all_keys[1::2], temperature),
         KeysLogSumExp.apply(second, all_keys[0::2], temperature),
     ]
-    losses = torch.cat(log_sums) - (queries * partners(keys)).sum(1) / temperature
-    return reduce(losses, reduction, shares)
+    return _less_the_partner(log_sums, partner, weight_of(reduction, shares))
 
 
 def contrastive_loss_best_worst(batch_size: int, temperature: float) -> tuple[float, float]:
@@ -98,15 +100,49 @@ def _partners_adjacent(rows: Tensor) -> Tensor:
     return torch.stack(rows.tensor_split(2), dim=1).flatten(0, 1)
 
 
-def _log_odds_against_partner(
-    projs: Tensor, temperature: float, gather: bool
-) -> tuple[Tensor, Shares]:
-    """`(2B,)`: log of the negatives' summed exp(logit), less the partner's logit."""
+def _log_sums(
+    projs: Tensor, temperature: float, gather: bool | Shares
+) -> tuple[Tensor, Tensor, Shares]:
+    """`(2B,)` log-sum-exps over the negatives, partners adjacent, and `(B,)` partner logits."""
     check_temperature(temperature)
     check_pairs(projs)
+    shares = Shares.of(projs, gather=gather)
+    rows, partner = _rows_and_partner(projs, temperature)
+    return NegativesLogSumExp.apply(rows, temperature, shares), partner, shares
+
+
+@fused
+def _rows_and_partner(projs: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     unit = unit_rows(projs)
-    shares = Shares.of(unit, gather=gather)
-    negatives = NegativesLogSumExp.apply(_partners_adjacent(unit), temperature, shares)
     first, second = unit.tensor_split(2)
-    partner = (first * second).sum(1) / temperature
-    return (negatives.view(-1, 2).T - partner).flatten(), shares
+    return _partners_adjacent(unit), (first * second).sum(1) / temperature
+
+
+@fused
+def _log_odds(negatives: Tensor, partner: Tensor, weight: float | None) -> Tensor:
+    return reduce((negatives.view(-1, 2).T - partner).flatten(), weight)
+
+
+@fused
+def _cross_entropy(
+    negatives: Tensor, partner: Tensor, focal_gamma: float, weight: float | None
+) -> Tensor:
+    odds = _log_odds(negatives, partner, None)
+    losses = -F.logsigmoid(-odds)
+    if focal_gamma:
+        losses = losses * (focal_gamma * F.logsigmoid(odds)).exp()
+    return reduce(losses, weight)
+
+
+@fused
+def _queries_and_keys(
+    queries: Tensor, keys: Tensor, temperature: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    queries = unit_rows(queries)
+    keys = unit_rows(keys).to(queries.dtype)
+    return queries, _partners_adjacent(keys), (queries * partners(keys)).sum(1) / temperature
+
+
+@fused
+def _less_the_partner(log_sums: list[Tensor], partner: Tensor, weight: float | None) -> Tensor:
+    return reduce(torch.cat(log_sums) - partner, weight)

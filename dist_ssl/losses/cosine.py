@@ -1,11 +1,19 @@
 from torch import Tensor
 
+from dist_ssl.compiling import fused
 from dist_ssl.distributed.collectives import Shares
-from dist_ssl.losses.rows import check_pairs, check_reduction, partners, reduce, unit_rows
+from dist_ssl.losses.rows import (
+    check_pairs,
+    check_reduction,
+    partners,
+    reduce,
+    unit_rows,
+    weight_of,
+)
 
 
 def cosine_sim_loss(
-    feats: Tensor, projs: Tensor, reduction: str = "mean", *, gather: bool = False
+    feats: Tensor, projs: Tensor, reduction: str = "mean", *, gather: bool | Shares = False
 ) -> Tensor:
     """Minus the cosine between each row of `projs` and its partner's row of `feats`.
 
@@ -14,5 +22,10 @@ def cosine_sim_loss(
     """
     check_reduction(reduction)
     check_pairs(feats, projs)
-    losses = -(unit_rows(projs) * partners(unit_rows(feats.detach()))).sum(1)
-    return reduce(losses, reduction, Shares.of(losses, gather=gather and reduction == "mean"))
+    shares = Shares.of(projs, gather=reduction == "mean" and gather)
+    return _negative_cosines(feats.detach(), projs, weight_of(reduction, shares))
+
+
+@fused
+def _negative_cosines(feats: Tensor, projs: Tensor, weight: float | None) -> Tensor:
+    return reduce(-(unit_rows(projs) * partners(unit_rows(feats))).sum(1), weight)

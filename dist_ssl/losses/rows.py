@@ -52,7 +52,10 @@ def partners(rows: Tensor) -> Tensor:
     return rows.roll(len(rows) // 2, dims=0)
 
 
-def reduce(losses: Tensor, reduction: str, shares: Shares) -> Tensor:
-    if reduction == "none":
-        return losses
-    return losses.sum() if reduction == "sum" else shares.mean(losses)
+def weight_of(reduction: str, shares: Shares) -> float | None:
+    """What each row's loss counts in the sum; None for no sum."""
+    return None if reduction == "none" else 1.0 if reduction == "sum" else shares.weight
+
+
+def reduce(losses: Tensor, weight: float | None) -> Tensor:
+    return losses if weight is None else losses.sum() * weight

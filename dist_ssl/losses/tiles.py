@@ -4,15 +4,15 @@ Rows have length 1, or 0. Inside, logits are in base 2, since exp2 is the cheape
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from dist_ssl.compiling import best_form, fused
 from dist_ssl.distributed.collectives import Shares
 
 # A CPU's tile stays in its cache; a GPU's must be large enough to hide the launches.
@@ -35,6 +35,7 @@ def _log2_sum_exp2(logits: Tensor, dim: int) -> Tensor:
     return (logits - top).exp2_().sum(dim).log2() + top.squeeze(dim)
 
 
+@fused
 def _tile_sums(
     rows: Tensor, columns: Tensor, on_diagonal: bool, mirrored: bool, shift: bool
 ) -> list[Tensor]:
@@ -69,35 +70,26 @@ def _tile_weights(
     return logits.exp2_().mul_(factor)
 
 
-@dataclass
-class _Kernels:
-    sums: Callable[..., list[Tensor]] = _tile_sums
-    weights: Callable[..., Tensor] = _tile_weights
-
-
-_kernels = _Kernels()
-
-
-def compile_tiles(**options: Any) -> None:
-    """From now on, run tiles through `torch.compile` with these options."""
-    _kernels.sums = torch.compile(_tile_sums, **options)
-    _kernels.weights = torch.compile(_tile_weights, **options)
-
-
-def _tiles(start: int, stop: int, device: torch.device) -> Iterator[slice]:
+def _tiles(start: int, stop: int, device: torch.device, across: slice | None = None) -> list[slice]:
+    """Square, or as much longer as `across` is shorter: a small share needs no more launches."""
     size = TILE_ROWS.get(device.type, _DEVICE_TILE_ROWS)
-    return (slice(first, min(first + size, stop)) for first in range(start, stop, size))
+    size = size * size // (across.stop - across.start) if across else size
+    return [slice(first, min(first + size, stop)) for first in range(start, stop, size)]
 
 
-def _walk(shares: Shares, device: torch.device) -> Iterator[tuple[slice, slice, bool]]:
+def _walk(own: int, total: int, device: torch.device) -> Iterator[tuple[slice, slice, bool]]:
     """Row tile, column tile, and whether the tile stands for its mirror image too."""
-    own = shares.own
-    for rows in _tiles(own.start, own.stop, device):
-        for columns in _tiles(rows.start, own.stop, device):
+    for rows in _tiles(0, own, device):
+        for columns in _tiles(rows.start, own, device):
             yield rows, columns, columns != rows
-        for start, stop in ((0, own.start), (own.stop, shares.total)):
-            for columns in _tiles(start, stop, device):
-                yield rows, columns, False
+        for columns in _tiles(own, total, device, rows):
+            yield rows, columns, False
+
+
+def _own_first(own_rows: Tensor, shares: Shares) -> Tensor:
+    """All ranks' rows, in an order that gives every rank's tiles the same shapes. A collective."""
+    rows = shares.gather(own_rows)
+    return rows.roll(-shares.own.start, dims=0) if shares.own.start else rows
 
 
 def _no_autocast(device: torch.device) -> AbstractContextManager[Any]:
@@ -122,18 +114,19 @@ class NegativesLogSumExp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, own_rows: Tensor, temperature: float, shares: Shares) -> Tensor:
         scale, shift = _scale(temperature)
-        unit = shares.gather(own_rows)
-        log_sums = unit.new_full((len(unit),), -math.inf)
+        unit = _own_first(own_rows, shares)
+        log_sums = unit.new_full((len(own_rows),), -math.inf)
         with _no_autocast(unit.device):
-            for rows, columns, mirrored in _walk(shares, unit.device):
-                sums = _kernels.sums(
+            for rows, columns, mirrored in _walk(len(own_rows), len(unit), unit.device):
+                sums = _tile_sums(
                     unit[rows] * scale, unit[columns], rows == columns, mirrored, shift
                 )
                 for part, tile_sums in zip((rows, columns), sums, strict=False):
                     log_sums[part] = torch.logaddexp2(log_sums[part], tile_sums)
-        ctx.save_for_backward(unit, log_sums[shares.own])
+        ctx.save_for_backward(unit, log_sums)
         ctx.temperature, ctx.shares = temperature, shares
-        return log_sums[shares.own] * math.log(2)
+        ctx.tile_weights = best_form(_tile_weights)
+        return log_sums * math.log(2)
 
     @staticmethod
     @once_differentiable
@@ -141,18 +134,18 @@ class NegativesLogSumExp(torch.autograd.Function):
         unit, log_sums = ctx.saved_tensors
         scale, shift = _scale(ctx.temperature)
         # A batch of one image has no negatives. Its weights are zero whatever the sum is.
-        terms = ctx.shares.gather(torch.stack([upstream, log_sums.nan_to_num(neginf=0)], dim=1))
-        gradient = torch.zeros_like(unit)
+        terms = _own_first(torch.stack([upstream, log_sums.nan_to_num(neginf=0)], 1), ctx.shares)
+        gradient = torch.zeros_like(unit[: len(log_sums)])
         with _no_autocast(unit.device):
-            for rows, columns, mirrored in _walk(ctx.shares, unit.device):
-                weights = _kernels.weights(
+            for rows, columns, mirrored in _walk(len(log_sums), len(unit), unit.device):
+                weights = ctx.tile_weights(
                     unit[rows] * scale, unit[columns], terms[rows], terms[columns],
                     rows == columns, shift,
                 )  # fmt: skip
                 gradient[rows].addmm_(weights, unit[columns])
                 if mirrored:
                     gradient[columns].addmm_(weights.T, unit[rows])
-        return gradient[ctx.shares.own] / ctx.temperature, None, None
+        return gradient / ctx.temperature, None, None
 
 
 class KeysLogSumExp(torch.autograd.Function):
@@ -165,11 +158,11 @@ class KeysLogSumExp(torch.autograd.Function):
         with _no_autocast(keys.device):
             for rows in _tiles(0, len(queries), keys.device):
                 scaled = queries[rows].detach() * scale
-                for columns in _tiles(0, len(keys), keys.device):
-                    (sums,) = _kernels.sums(scaled, keys[columns], False, False, shift)
+                for columns in _tiles(0, len(keys), keys.device, rows):
+                    (sums,) = _tile_sums(scaled, keys[columns], False, False, shift)
                     log_sums[rows] = torch.logaddexp2(log_sums[rows], sums)
         ctx.save_for_backward(queries, keys, log_sums)
-        ctx.temperature = temperature
+        ctx.temperature, ctx.tile_weights = temperature, best_form(_tile_weights)
         return log_sums * math.log(2)
 
     @staticmethod
@@ -182,8 +175,8 @@ class KeysLogSumExp(torch.autograd.Function):
         with _no_autocast(keys.device):
             for rows in _tiles(0, len(queries), keys.device):
                 scaled = queries[rows] * scale
-                for columns in _tiles(0, len(keys), keys.device):
-                    weights = _kernels.weights(
+                for columns in _tiles(0, len(keys), keys.device, rows):
+                    weights = ctx.tile_weights(
                         scaled, keys[columns], terms[rows], None, False, shift
                     )
                     gradient[rows].addmm_(weights, keys[columns])

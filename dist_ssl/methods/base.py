@@ -2,10 +2,16 @@
 
 import copy
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, TypeVar
+from typing import ClassVar, Literal, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor, nn
+
+from dist_ssl.distributed.collectives import Shares
+from dist_ssl.models.adapter import Backbone, Crops
+from dist_ssl.randomness import Purpose, mix
 
 Head = TypeVar("Head", bound=nn.Module)
 
@@ -17,6 +23,9 @@ class Clock:
     step: int  # updates done so far
     total_steps: int
     steps_per_epoch: int
+    seed: int = 0
+    # How many of the batch's images each rank holds: for a loss's `gather`, and `all_gather`.
+    shares: Shares | Literal[True] = True
 
     @property
     def epoch(self) -> float:
@@ -27,6 +36,40 @@ class Clock:
         done = (self.step - first_step) / (self.total_steps - first_step)
         return end + (start - end) * (1 + math.cos(math.pi * done)) / 2
 
+    def generator(self) -> torch.Generator:
+        """A new one, on the CPU, that gives all ranks the same numbers in this step."""
+        return torch.Generator().manual_seed(int(mix(self.seed, Purpose.SHARED, self.step)[0]))
+
+
+class Networks(NamedTuple):
+    student: Backbone
+    teacher: Backbone | None
+
+
+class Chunk(NamedTuple):
+    """This rank's part of the images that go through the backbone together.
+
+    Where batch norm trains, a chunk holds other images for each view. Compare views in `forward`.
+    """
+
+    by_size: list[Crops]
+
+    @property
+    def main(self) -> Crops:
+        """The first two views."""
+        return self.by_size[0].views(0, 2)
+
+
+class Encoded(NamedTuple):
+    """What is kept of a chunk. Entry v of each list has a row for each image of view v."""
+
+    # (N, ...): small rows, for `forward`.
+    views: Sequence[Tensor]
+    # (N, ...): rows that get no gradient, such as a teacher's features, or labels.
+    teacher_views: Sequence[Tensor] = ()
+    # (N,): losses of single images. Each entry's mean over the batch is added to the loss.
+    losses: Sequence[Tensor] = ()
+
 
 class Output(NamedTuple):
     # A scalar whose average over ranks is the loss of the whole batch.
@@ -36,15 +79,17 @@ class Output(NamedTuple):
 
 
 class Method(nn.Module):
-    """Heads and a loss on top of a backbone that the trainer runs.
+    """Heads and a loss on top of a backbone.
 
-    The trainer calls `YourMethod(feature_dim, hidden_dim=..., out_dim=..., **args)`. Keep all
-    state in parameters and buffers: those are what is saved. Batch norm layers are made to span
-    all ranks.
+    The trainer calls `YourMethod(feature_dim, hidden_dim=..., out_dim=..., **args)`, and a built-in
+    one with its `Settings`. Keep all state in parameters and buffers: those are what is saved.
+    Batch norm layers are made to span all ranks.
     """
 
     # Whether `forward` can take more than two views.
     takes_small_crops: ClassVar[bool] = False
+    # Whether chunks carry the images' labels.
+    takes_labels: ClassVar[bool] = False
     # Whether partners should rank first among the projections, so that this is worth logging.
     contrastive: ClassVar[bool] = False
     # Whether the teacher's backbone is the one to evaluate and export.
@@ -56,11 +101,21 @@ class Method(nn.Module):
         self.teacher_momentum = teacher_momentum
         self.followers: list[tuple[nn.Module, nn.Module]] = []
 
+    def encode(self, networks: Networks, chunk: Chunk, clock: Clock) -> Encoded:
+        """Called for each chunk, and for most a second time: it must give the same result again.
+
+        Whatever is large, such as patch tokens, should end here in a loss for each image.
+        """
+        student, teacher = networks
+        views = [rows for crops in chunk.by_size for rows in crops.split(student(crops).pooled)]
+        return Encoded(views, chunk.main.split(teacher(chunk.main).pooled) if teacher else [])
+
     def forward(self, views: list[Tensor], teacher_views: list[Tensor], clock: Clock) -> Output:
         """Called once a step, on this rank's share of the whole batch, whatever the chunk size.
 
         `views` holds `(B, D)` features for each view. `teacher_views` holds the teacher's for the
-        two main views, or nothing. B can differ between ranks.
+        two main views, or nothing. B can differ between ranks. A method whose losses all come from
+        `encode` leaves this out, and each chunk then runs only once.
         """
         raise NotImplementedError
 

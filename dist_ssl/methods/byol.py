@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from dist_ssl.config.fields import Count, Share
+from dist_ssl.config.fields import Share, Width
 from dist_ssl.config.methods import MethodSettings
 from dist_ssl.losses import cosine_sim_loss
 from dist_ssl.methods.base import Clock, Method, Output
@@ -19,8 +19,8 @@ class BYOL(Method):
             "solarize": (0.0, 0.2),
         }
 
-        hidden_dim: Count = 4096
-        out_dim: Count = 256
+        hidden_dim: Width = 4096
+        out_dim: Width = 256
         teacher_momentum: Share = 0.99
         """At the start; it rises to 1 along a cosine."""
 
@@ -35,7 +35,7 @@ class BYOL(Method):
         projections = per_view(self.projector, views)
         predictions = per_view(self.predictor, projections.chunk(2))
         targets = per_view(self.teacher_projector, teacher_views)
-        return Output(cosine_sim_loss(targets, predictions, gather=True), projections)
+        return Output(cosine_sim_loss(targets, predictions, gather=clock.shares), projections)
 
     def levels(self, batch_size: int) -> tuple[float, float]:
         return -1.0, 1.0

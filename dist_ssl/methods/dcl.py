@@ -25,7 +25,7 @@ class DCL(Method):
 
     def forward(self, views: list[Tensor], teacher_views: list[Tensor], clock: Clock) -> Output:
         projections = per_view(self.projector, views)
-        loss = decoupled_contrastive_loss(projections, self.temperature, gather=True)
+        loss = decoupled_contrastive_loss(projections, self.temperature, gather=clock.shares)
         return Output(loss, projections)
 
     def levels(self, batch_size: int) -> tuple[float, float]:

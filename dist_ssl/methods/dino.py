@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dist_ssl.config.fields import Count, NotNegative, Positive, Share
+from dist_ssl.compiling import fused
+from dist_ssl.config.fields import NotNegative, Positive, Share, Width
 from dist_ssl.config.methods import MethodSettings
+from dist_ssl.distributed.batch_norm import ViewNorm
 from dist_ssl.distributed.collectives import Shares, sum_over_ranks
 from dist_ssl.losses.rows import unit_rows, widen
 from dist_ssl.methods.base import Clock, Method, Output
@@ -39,8 +41,8 @@ class DINO(Method):
     centre: Tensor
 
     class Settings(MethodSettings):
-        out_dim: Count = 65536
-        bottleneck_dim: Count = 256
+        out_dim: Width = 65536
+        bottleneck_dim: Width = 256
         """Width of the normalised layer before the prototypes."""
         head_batch_norm: bool = False
         """Batch norm in the head's hidden layers."""
@@ -67,7 +69,7 @@ class DINO(Method):
         for width in (feature_dim, hidden_dim):
             self.projector.append(_linear(width, hidden_dim, bias=not settings.head_batch_norm))
             if settings.head_batch_norm:
-                self.projector.append(nn.BatchNorm1d(hidden_dim))
+                self.projector.append(ViewNorm(hidden_dim))
             self.projector.append(nn.GELU())
         self.projector.append(_linear(hidden_dim, settings.bottleneck_dim, bias=True))
         self.prototypes = Prototypes(settings.bottleneck_dim, out_dim, bias=False)
@@ -77,17 +79,26 @@ class DINO(Method):
         self.settings = settings
 
     def forward(self, views: list[Tensor], teacher_views: list[Tensor], clock: Clock) -> Output:
-        shares, count = Shares.of(views[0]), len(views[0])
+        shares = Shares.of(views[0], gather=clock.shares)
         projections = per_view(self.projector, views)
-        student = self.prototypes(projections) / self.settings.temperature
-        teacher = self.teacher_prototypes(per_view(self.teacher_projector, teacher_views))
-        sharpened = (teacher - self.centre) / self.teacher_temperature_at(clock)
-        losses = distillation_losses(
-            student.unflatten(0, (-1, count)), sharpened.unflatten(0, (2, count))
-        )
-        batch_mean = sum_over_ranks(teacher.sum(0)) / (2 * shares.total)
+        targets = per_view(self.teacher_projector, teacher_views)
+        # As a tensor, since the compiler would take a number for a constant.
+        teacher_temperature = self.centre.new_full((), self.teacher_temperature_at(clock))
+        loss, logit_sums = self._summed_losses(projections, targets, teacher_temperature)
+        batch_mean = sum_over_ranks(logit_sums) / (2 * shares.total)
         self.centre.lerp_(batch_mean, 1 - self.settings.centre_momentum)
-        return Output(shares.mean(losses), projections[: 2 * count])
+        return Output(loss * shares.weight, projections[: len(targets)])
+
+    @fused
+    def _summed_losses(
+        self, projections: Tensor, targets: Tensor, teacher_temperature: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """`(V * B, C)` and `(2B, C)` to the sum of B losses, and `(K,)` of the teacher's logits."""
+        student = self.prototypes(projections) / self.settings.temperature
+        teacher = self.teacher_prototypes(targets)
+        sharpened = ((teacher - self.centre) / teacher_temperature).unflatten(0, (2, -1))
+        losses = distillation_losses(student.unflatten(0, (-1, len(targets) // 2)), sharpened)
+        return losses.sum(), teacher.sum(0)
 
     def teacher_temperature_at(self, clock: Clock) -> float:
         if clock.epoch >= self.settings.teacher_warmup_epochs:

@@ -1,8 +1,9 @@
 """MoCo v3 (Chen, Xie and He, 2021)."""
 
 import math
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
+from pydantic import Field
 from torch import Tensor
 
 from dist_ssl.config.fields import Count, Positive
@@ -19,7 +20,7 @@ class MoCoV3(Method):
         views: ClassVar = {**BYOL.Settings.views, "min_scale": 0.2}
 
         temperature: Positive = 1.0
-        projector_layers: Count = 2
+        projector_layers: Annotated[Count, Field(le=32)] = 2
         """The published ViT recipe has 3."""
 
     def __init__(self, feature_dim: int, settings: Settings) -> None:
@@ -37,7 +38,7 @@ class MoCoV3(Method):
         projections = per_view(self.projector, views)
         queries = per_view(self.predictor, projections.chunk(2))
         keys = per_view(self.teacher_projector, teacher_views)
-        loss = query_key_loss(queries, keys, self.temperature, gather=True)
+        loss = query_key_loss(queries, keys, self.temperature, gather=clock.shares)
         return Output(self.scale * loss, projections)
 
     def levels(self, batch_size: int) -> tuple[float, float]:

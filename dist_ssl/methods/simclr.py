@@ -28,7 +28,7 @@ class SimCLR(Method):
     def forward(self, views: list[Tensor], teacher_views: list[Tensor], clock: Clock) -> Output:
         projections = per_view(self.projector, views)
         loss = contrastive_loss(
-            projections, self.temperature, gather=True, focal_gamma=self.focal_gamma
+            projections, self.temperature, gather=clock.shares, focal_gamma=self.focal_gamma
         )
         return Output(loss, projections)
 

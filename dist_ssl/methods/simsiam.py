@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from dist_ssl.config.fields import Count
+from dist_ssl.config.fields import Width
 from dist_ssl.config.methods import MethodSettings
 from dist_ssl.losses import cosine_sim_loss
 from dist_ssl.methods.base import Clock, Method, Output
@@ -15,7 +15,7 @@ class SimSiam(Method):
     class Settings(MethodSettings):
         views: ClassVar = {"min_scale": 0.2, "jitter": (0.4, 0.4, 0.4, 0.1)}
 
-        out_dim: Count = 2048
+        out_dim: Width = 2048
 
     def __init__(self, feature_dim: int, settings: Settings) -> None:
         super().__init__()
@@ -26,7 +26,7 @@ class SimSiam(Method):
     def forward(self, views: list[Tensor], teacher_views: list[Tensor], clock: Clock) -> Output:
         projections = per_view(self.projector, views)
         predictions = per_view(self.predictor, projections.chunk(2))
-        return Output(cosine_sim_loss(projections, predictions, gather=True), projections)
+        return Output(cosine_sim_loss(projections, predictions, gather=clock.shares), projections)
 
     def levels(self, batch_size: int) -> tuple[float, float]:
         return -1.0, 1.0

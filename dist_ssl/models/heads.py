@@ -1,9 +1,13 @@
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+
+from dist_ssl.compiling import fused
+from dist_ssl.distributed.batch_norm import ViewNorm
 
 
 def mlp(*widths: int, output: Literal["bias", "plain", "norm", "fixed_norm"]) -> nn.Sequential:
@@ -13,13 +17,32 @@ def mlp(*widths: int, output: Literal["bias", "plain", "norm", "fixed_norm"]) ->
     """
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise(widths[:-1]):
-        layers += [nn.Linear(inputs, outputs, bias=False), nn.BatchNorm1d(outputs), nn.ReLU()]
+        layers += [nn.Linear(inputs, outputs, bias=False), ViewNorm(outputs), nn.ReLU()]
     layers.append(nn.Linear(widths[-2], widths[-1], bias=output == "bias"))
     if output in ("norm", "fixed_norm"):
-        layers.append(nn.BatchNorm1d(widths[-1], affine=output == "norm"))
+        layers.append(ViewNorm(widths[-1], affine=output == "norm"))
     return nn.Sequential(*layers)
 
 
 def per_view(head: nn.Module, views: Sequence[Tensor]) -> Tensor:
-    """V tensors `(B, D)` to `(V * B, C)`. Batch norm sees one view at a time."""
-    return torch.cat([head(view) for view in views])
+    """V tensors `(B, D)` to `(V * B, C)`, in one pass. `ViewNorm` keeps the views apart."""
+    return head(torch.stack(list(views))).flatten(0, 1)
+
+
+def fuse_heads(module: nn.Module) -> None:
+    """Have each `nn.Sequential` in `module` compiled in a compiled step.
+
+    A chain has one order of collectives, whatever a rank's share, and reads no clock.
+    """
+    for child in module.children():
+        if type(child) is nn.Sequential:
+            child.forward = partial(_through, child)  # type: ignore[method-assign]
+        else:
+            fuse_heads(child)
+
+
+@fused
+def _through(layers: nn.Sequential, values: Any) -> Any:
+    for layer in layers:
+        values = layer(values)
+    return values

@@ -1,88 +1,84 @@
-"""Evaluation and pictures during training. They change no weight, buffer or random state."""
+"""Scores, effective rank and neighbours during training."""
 
-from pathlib import Path
-
-import torch
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 
 from dist_ssl.catalogue.dataset import Dataset, skipped_locations
+from dist_ssl.config.schema import Config
+from dist_ssl.console import say
 from dist_ssl.distributed.collectives import sum_over_ranks
+from dist_ssl.distributed.world import World
+from dist_ssl.evaluation.classes import Unscorable
 from dist_ssl.evaluation.features import Extractor
-from dist_ssl.evaluation.knn import knn_accuracy
-from dist_ssl.evaluation.labelled import extract_labelled, open_labelled_sets
-from dist_ssl.loading.loader import Batch
-from dist_ssl.loading.order import Order
+from dist_ssl.evaluation.knn import knn_score
+from dist_ssl.evaluation.labelled import open_labelled_sets
 from dist_ssl.monitoring.gallery import Gallery
 from dist_ssl.monitoring.health import effective_rank, gram_matrix
-from dist_ssl.reporting import pictures
-from dist_ssl.reporting.reporter import Reporter
 from dist_ssl.runs.metrics import Row
-from dist_ssl.training.step import Step
-from dist_ssl.views.colour import draw_parameters
 
-_PAIRS = 12
+# Takes a picture's kind, its file's name, and what draws it.
+Painter = Callable[[str, str, Callable[[], bytes]], None]
+
+
+def evaluation_config(config: Config, dataset: Dataset) -> Config:
+    """Skipped shards of the training data must not match their namesakes in other sets."""
+    skipped = skipped_locations(dataset.shards, config.data.skip_shards)
+    return config.model_copy(
+        update={"data": config.data.model_copy(update={"skip_shards": skipped})}
+    )
+
+
+class LabelledSets:
+    """Making one is a collective. Sets that cannot be scored stop only a new run."""
+
+    def __init__(self, config: Config, world: World, *, resumes: bool) -> None:
+        self.sets: tuple[Dataset, Dataset] | None = None
+        self._resumes = resumes
+        if config.eval.every_epochs and (config.eval.train or config.eval.test):
+            with self.given_up_if_unscorable():
+                self.sets = open_labelled_sets(config, world)
+
+    @contextmanager
+    def given_up_if_unscorable(self) -> Iterator[None]:
+        try:
+            yield
+        except Unscorable as error:
+            if not self._resumes:
+                raise
+            say(f"Warning: the run goes on with no scores. {error}")
+            self.sets = None
 
 
 class Evaluator:
-    """Making one is a collective."""
+    def __init__(
+        self, extractor: Extractor, labelled: LabelledSets, gallery: Gallery | None
+    ) -> None:
+        self.extractor, self.labelled, self.gallery = extractor, labelled, gallery
 
-    def __init__(self, step: Step, dataset: Dataset, order: Order, run_dir: Path) -> None:
-        self.state, self.world = step.state, step.world
-        self.config = config = step.state.config
-        skipped = skipped_locations(dataset.shards, config.data.skip_shards)
-        config = config.model_copy(
-            update={"data": config.data.model_copy(update={"skip_shards": skipped})}
-        )
-        backbone = self.state.network.evaluated
-        self.extractor = Extractor(
-            backbone, self.state.spec, config, self.world, step.hardware.dtype
-        )
-        self.sets = self.gallery = None
-        if config.eval.every_epochs and (config.eval.train or config.eval.test):
-            self.sets = open_labelled_sets(config, self.world)
-        if config.eval.every_epochs and (
-            config.log.pictures or (config.log.health and not self.sets)
-        ):
-            self.gallery = Gallery.open(run_dir, dataset, order, self.extractor)
-
-    def row(self, reporter: Reporter | None) -> Row:
+    def row(self, step: int, paint: Painter) -> Row:
         """A collective. Only the first rank's row is whole."""
-        row: Row = {"step": self.state.step}
-        backbone = self.extractor.backbone
+        row: Row = {"step": step}
+        backbone, world = self.extractor.backbone, self.extractor.world
         was_training = backbone.training
         backbone.eval()
         try:
-            if self.sets:
-                bank, test, classes = extract_labelled(self.extractor, self.sets)
-                row["knn_top1"] = knn_accuracy(
-                    bank, test, len(classes), self.config.eval.k, self.world
-                )
-                gram = sum_over_ranks(gram_matrix(test.features).to(self.world.device))
-                row["effective_rank"] = effective_rank(gram)
-            if self.gallery:
-                # Not to be stopped halfway: its thread would go on using the backbone.
-                self.world.on_each(lambda: self._look_at_gallery(row, reporter), stop_after=None)
+            if sets := self.labelled.sets:
+                with self.labelled.given_up_if_unscorable():
+                    score = knn_score(self.extractor, sets)
+                    gram = sum_over_ranks(gram_matrix(score.test.features).to(world.device))
+                    row |= {"knn_top1": score.top1, "effective_rank": effective_rank(gram)}
+            if gallery := self.gallery:
+                world.on_each(partial(self._look_at, gallery, row, paint))
         finally:
             backbone.train(was_training)
         return row
 
-    def _look_at_gallery(self, row: Row, reporter: Reporter | None) -> None:
-        if not (reporter and self.gallery and len(self.gallery.pixels)):
+    def _look_at(self, gallery: Gallery, row: Row, paint: Painter) -> None:
+        if not len(gallery.pixels):
             return
-        features = self.gallery.features(self.extractor)
-        if self.config.log.health and not self.sets:
+        features = gallery.features(self.extractor)
+        if self.extractor.config.log.health and "effective_rank" not in row:
             row["effective_rank"] = effective_rank(gram_matrix(features))
-        if self.config.log.pictures:
-            sheet = self.gallery.neighbours_sheet(features)
-            reporter.picture("neighbours", f"neighbours-{row['step']:08d}.jpg", sheet, row["step"])
-
-
-def pairs_sheet(step: Step, batch: Batch) -> bytes:
-    """The two main views of the batch's first images, as the backbone gets them."""
-    rows = []
-    for view in range(2):
-        seeds = batch.plan.seeds[:_PAIRS, view]
-        parameters = torch.from_numpy(draw_parameters(step.state.config.views, view, seeds))
-        pixels = batch.pixels[view][step.chunks.rows[view][:_PAIRS]]
-        images = step.inputs.augment.colours(pixels, parameters.to(step.hardware.dtype))
-        rows.append(list((255 * images).round().byte().permute(0, 2, 3, 1).numpy()))
-    return pictures.sheet(rows)
+        name = f"neighbours-{row['step']:08d}.jpg"
+        paint("neighbours", name, partial(gallery.neighbours_sheet, features))

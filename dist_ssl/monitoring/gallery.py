@@ -5,8 +5,8 @@ that a resume reads no data that it has passed.
 """
 
 import io
+from contextlib import suppress
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -15,13 +15,13 @@ from torch import Tensor
 
 from dist_ssl.catalogue.dataset import Dataset
 from dist_ssl.evaluation.features import Extractor
-from dist_ssl.files import replacing
 from dist_ssl.loading.order import Order
 from dist_ssl.losses.rows import unit_rows
 from dist_ssl.reporting import pictures
 from dist_ssl.runs import folder
+from dist_ssl.runs.store import Store
 
-_FILE = "gallery.npz"
+GALLERY = f"{folder.PICTURES}/gallery.npz"
 # One image in this many makes a forward pass over the gallery about 0.3% of an epoch.
 _ONE_IN = 64
 _LEAST, _MOST = 256, 2048
@@ -33,24 +33,6 @@ class Gallery:
 
     def __init__(self, jpegs: list[bytes]) -> None:
         self.pixels = np.array([np.asarray(Image.open(io.BytesIO(jpeg))) for jpeg in jpegs])
-
-    @classmethod
-    def open(cls, run_dir: Path, dataset: Dataset, order: Order, extractor: Extractor) -> "Gallery":
-        """A collective. Only the first rank's holds images."""
-        world, path = extractor.world, run_dir / folder.PICTURES / _FILE
-        if not world.on_first(path.exists):
-            parts = world.gather(_collect(dataset, order, extractor))
-            world.on_first(
-                lambda: _write(
-                    path,
-                    [jpeg for turn in zip(*parts, strict=True) for part in turn for jpeg in part],
-                )
-            )
-        return world.on_each(lambda: cls(_read(path) if world.is_first else []))
-
-    @staticmethod
-    def discard(run_dir: Path) -> None:
-        (run_dir / folder.PICTURES / _FILE).unlink(missing_ok=True)
 
     def features(self, extractor: Extractor) -> Tensor:
         """`(N, D)`."""
@@ -65,6 +47,18 @@ class Gallery:
         nearest = similarities.topk(min(1 + _NEIGHBOURS, len(unit))).indices.tolist()
         rows = [list(self.pixels[row]) for row in nearest]
         return pictures.sheet(rows, first_column_apart=True)
+
+
+def open_gallery(store: Store, dataset: Dataset, order: Order, extractor: Extractor) -> Gallery:
+    """A collective. Only the first rank's holds images. One that is lost is sampled again."""
+    world = extractor.world
+    gallery = world.on_each(lambda: _read(store) if world.is_first else Gallery([]))
+    if world.vote(gallery is None)[0]:
+        parts = world.gather(_collect(dataset, order, extractor))
+        jpegs = [jpeg for turn in zip(*parts, strict=True) for part in turn for jpeg in part]
+        gallery = world.on_each(lambda: _keep(jpegs, store) if world.is_first else Gallery([]))
+    assert gallery
+    return gallery
 
 
 def _collect(dataset: Dataset, order: Order, extractor: Extractor) -> list[list[bytes]]:
@@ -86,14 +80,17 @@ def _collect(dataset: Dataset, order: Order, extractor: Extractor) -> list[list[
     ]
 
 
-def _write(path: Path, jpegs: list[bytes]) -> None:
-    path.parent.mkdir(exist_ok=True)
-    with replacing(path) as temporary, temporary.open("wb") as file:
-        content = np.frombuffer(b"".join(jpegs), np.uint8)
-        np.savez(file, version=1, content=content, ends=np.cumsum([0, *map(len, jpegs)]))
+def _keep(jpegs: list[bytes], store: Store) -> Gallery:
+    file, content = io.BytesIO(), np.frombuffer(b"".join(jpegs), np.uint8)
+    np.savez(file, version=1, content=content, ends=np.cumsum([0, *map(len, jpegs)]))
+    with suppress(OSError):  # The next launch samples it again.
+        store.put(GALLERY, file.getvalue())
+    return Gallery(jpegs)
 
 
-def _read(path: Path) -> list[bytes]:
-    with np.load(path) as arrays:
+def _read(store: Store) -> Gallery | None:
+    # Whatever is wrong with the file, it is only a copy.
+    with suppress(Exception), np.load(io.BytesIO(store.get(GALLERY) or b"")) as arrays:
         content = arrays["content"]
-        return [content[start:stop].tobytes() for start, stop in pairwise(arrays["ends"])]
+        return Gallery([content[start:stop].tobytes() for start, stop in pairwise(arrays["ends"])])
+    return None

@@ -1,6 +1,7 @@
 """A profiler trace of a few steps, for Perfetto or chrome://tracing."""
 
 from pathlib import Path
+from typing import Self
 
 from torch.profiler import profile
 
@@ -17,6 +18,13 @@ class Tracer:
         self.first, self.last_step, self.run_dir = first, last_step, run_dir
         self._profile: profile | None = None
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._profile:
+            self._profile.stop()
+
     def before_step(self, done: int) -> None:
         if done + 1 == self.first:
             self._profile = profile(record_shapes=True, acc_events=True)
@@ -24,9 +32,12 @@ class Tracer:
 
     def after_step(self, done: int) -> None:
         if self._profile and self.first and done >= min(self.first + _STEPS - 1, self.last_step):
-            self._profile.stop()
+            profiled, self._profile = self._profile, None
+            profiled.stop()
             path = self.run_dir / folder.PROFILE / f"step-{self.first:08d}.json"
-            path.parent.mkdir(exist_ok=True)
-            self._profile.export_chrome_trace(str(path))
-            self._profile = None
-            say(f"Wrote the profiler trace {path}")
+            try:
+                path.parent.mkdir(exist_ok=True)
+                profiled.export_chrome_trace(str(path))
+                say(f"Wrote the profiler trace {path}")
+            except (OSError, RuntimeError) as error:
+                say(f"Warning: Writing the profiler trace failed ({error}). Training goes on.")

@@ -1,12 +1,14 @@
-"""Stop signals become a request that the ranks act on together. Imports no torch."""
+"""Stop signals become a request that the ranks act on together."""
 
 import os
 import signal
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 
 
 @dataclass
@@ -17,18 +19,30 @@ class StopRequest:
     def older_than(self, seconds: float) -> bool:
         return bool(self.signal_number) and time.monotonic() - self.received_at >= seconds
 
+    def __call__(self, signal_number: int, _frame: object = None) -> None:
+        if not self.signal_number:
+            self.received_at = time.monotonic()
+            self.signal_number = signal_number
 
-stop_request = StopRequest()
 
-
-def catch_stop_signals() -> None:
-    def note(signal_number: int, _frame: object) -> None:
-        if not stop_request.signal_number:
-            stop_request.received_at = time.monotonic()
-            stop_request.signal_number = signal_number
-
-    for signal_number in STOP_SIGNALS:
-        signal.signal(signal_number, note)
+@contextmanager
+def catching_stop_signals() -> Iterator[StopRequest]:
+    """Inside another such block, this yields that one's request. Only the main thread hears any."""
+    outer = signal.getsignal(signal.SIGTERM)
+    if isinstance(outer, StopRequest):
+        yield outer
+        return
+    request, before = StopRequest(), {}
+    for number in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
+        under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+        if not under_nohup:
+            before[number] = signal.signal(number, request)
+    try:
+        yield request
+    finally:
+        for number, handler in before.items():
+            # None stands for a handler that was not set from Python.
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
 def die_with(parent: int) -> None:

@@ -13,10 +13,10 @@ import jinja2
 from dist_ssl.config import text
 from dist_ssl.config.schema import Config
 from dist_ssl.console import printable
-from dist_ssl.files import write_atomically
 from dist_ssl.reporting.charts import SECTIONS, Chart
 from dist_ssl.runs import folder
 from dist_ssl.runs.metrics import Row, read_rows
+from dist_ssl.runs.store import Store
 
 _MOST_POINTS = 600
 _MOST_SHEETS = 6
@@ -113,8 +113,9 @@ def neighbour_sheets(run_dir: Path) -> list[tuple[int, Path]]:
 
 
 class Report:
-    def __init__(self, run_dir: Path, config: Config, total_steps: int) -> None:
-        self.run_dir, self.config, self.total_steps = run_dir, config, total_steps
+    def __init__(self, store: Store, config: Config, total_steps: int) -> None:
+        self.store, self.run_dir = store, store.root
+        self.config, self.total_steps = config, total_steps
         self.curves = Curves()
         self.warnings: list[str] = []
 
@@ -137,7 +138,7 @@ class Report:
             pairs=[_inline(pairs)] if pairs.is_file() else [],
             neighbours=[(at, _inline(path)) for at, path in sheets],
         )
-        write_atomically(self.run_dir / folder.REPORT, page.encode(errors="replace"), durable=False)
+        self.store.put(folder.REPORT, page.encode(errors="replace"), durable=False)
 
 
 def _round_ticks(low: float, high: float) -> list[float]:

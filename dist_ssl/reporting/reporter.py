@@ -4,16 +4,15 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from pathlib import Path
 
 from dist_ssl.config.schema import Config
 from dist_ssl.console import LiveOutput, in_notebook, say
 from dist_ssl.errors import Stopped
-from dist_ssl.files import write_atomically
 from dist_ssl.reporting.report import Report, neighbour_sheets
 from dist_ssl.reporting.tracker import Tracker
 from dist_ssl.runs import folder
 from dist_ssl.runs.metrics import MetricsFile, Row, read_rows
+from dist_ssl.runs.store import Store
 
 _SECONDS_BETWEEN_REPORTS = 30
 _SECONDS_BETWEEN_LIVE_CURVES = 2
@@ -47,11 +46,11 @@ class Reporter:
     """
 
     def __init__(
-        self, run_dir: Path, config: Config, total_steps: int, resumed_at: int | None, run_id: str
+        self, store: Store, config: Config, total_steps: int, resumed_at: int | None, run_id: str
     ) -> None:
-        self.run_dir, self.config = run_dir, config
+        self.store, self.config, run_dir = store, config, store.root
         self.metrics = MetricsFile(run_dir, resumed_at)
-        self.report = Report(run_dir, config, total_steps)
+        self.report = Report(store, config, total_steps)
         self.tracker = Tracker(config, run_dir, run_id)
         self.last_evaluated: int | None = None
         self._live = LiveOutput() if in_notebook() else None
@@ -62,7 +61,7 @@ class Reporter:
         with self.guard(_PICTURES):
             for step, path in neighbour_sheets(run_dir):
                 if resumed_at is None or step > resumed_at:
-                    path.unlink()
+                    store.remove(f"{folder.PICTURES}/{path.name}")
         with self.guard(_WANDB):
             self.tracker.start()
 
@@ -93,10 +92,9 @@ class Reporter:
 
     def picture(self, kind: str, file_name: str, jpeg: bytes, step: int) -> None:
         with self.guard(_PICTURES):
-            path = self.run_dir / folder.PICTURES / file_name
-            path.parent.mkdir(exist_ok=True)
-            write_atomically(path, jpeg, durable=False)
-            self.tracker.log_picture(kind, path, step)
+            name = f"{folder.PICTURES}/{file_name}"
+            self.store.put(name, jpeg, durable=False)
+            self.tracker.log_picture(kind, self.store.root / name, step)
 
     def warn(self, title: str, text: str) -> None:
         say(f"Warning: {title}. {text}")
@@ -113,7 +111,7 @@ class Reporter:
         with self.guard(_WANDB):
             seconds = _SECONDS_FOR_WANDB[state]
             if state == "finished" and self.config.wandb.artifact:
-                self.tracker.log_backbone(self.run_dir / folder.BACKBONE)
+                self.tracker.log_backbone(self.store.root / folder.BACKBONE)
                 seconds = _SECONDS_FOR_AN_ARTIFACT
             self.tracker.finish(state, seconds)
 

@@ -9,19 +9,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from dist_ssl.config.loading import build_config
+from dist_ssl.config.loading import stored_config
 from dist_ssl.config.schema import Config
 from dist_ssl.console import say
 from dist_ssl.errors import Failure, UserError
-from dist_ssl.files import sync
+from dist_ssl.runs.store import Store
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 FOLDER = "checkpoints"
-FORMAT, VERSION = "dist-ssl-checkpoint", 1
+# Version 2 has `began_in`. A run that began in 1 keeps that version's dropout and layer decay.
+FORMAT, VERSION = "dist-ssl-checkpoint", 2
 STATE, DATA = "state.json", "data.json"
 MODEL, OPTIMIZER = "model.safetensors", "optimizer.safetensors"
-ALL_FILES = (STATE, DATA, MODEL, OPTIMIZER)
 _CHECKSUMS = "checksums.json"
 # A checkpoint that holds a file of this name is never pruned.
 _KEEP = "milestone"
@@ -33,7 +36,7 @@ class Damaged(Exception):
 
 @dataclass
 class Checkpoint:
-    """Verified bytes, which can be sent to ranks that do not see the folder."""
+    """`files` holds verified bytes, which can be sent to ranks that do not see the folder."""
 
     path: Path
     files: dict[str, bytes]
@@ -50,13 +53,27 @@ class Checkpoint:
     def step(self) -> int:
         return self.state["step"]
 
-    def config(self, overrides: Sequence[str] = ()) -> Config:
-        return build_config(self.state["config"], overrides)
+    @property
+    def began_in(self) -> int:
+        return self.state.get("began_in", 1)
+
+    def config(self) -> Config:
+        return stored_config(self.state["config"])
+
+    def mapped(self, name: str) -> "dict[str, Tensor]":
+        """The tensors of a file that was verified and not kept. They are read as they are used."""
+        import safetensors.torch
+
+        return safetensors.torch.load_file(self.path / name)
+
+
+def _name(step: int) -> str:
+    return f"{FOLDER}/step-{step:08d}"
 
 
 def _by_step(run_dir: Path, pattern: str) -> dict[int, Path]:
-    matches = ((re.fullmatch(pattern, path.name), path) for path in (run_dir / FOLDER).glob("*"))
-    return dict(sorted((int(match[1]), path) for match, path in matches if match))
+    matches = filter(None, (re.fullmatch(pattern, name) for name in Store(run_dir).list(FOLDER)))
+    return dict(sorted((int(match[1]), run_dir / FOLDER / match[0]) for match in matches))
 
 
 def saved(run_dir: Path) -> dict[int, Path]:
@@ -69,36 +86,49 @@ def newest_step_seen(run_dir: Path) -> int:
     return max(_by_step(run_dir, r"(?:damaged-)?step-(\d{8,})(?:-\d+)?"), default=-1)
 
 
-def read(path: Path, names: Sequence[str] = ALL_FILES) -> Checkpoint:
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def read(path: Path, names: Sequence[str] | None = None) -> Checkpoint:
+    """Verify and keep the state and the files in `names`. With None, verify all files, and keep
+    the small ones.
+    """
+    kept = [STATE, *([DATA] if names is None else names)]
+    checkpoint = Checkpoint(path, {})
     try:
         checksums = json.loads((path / _CHECKSUMS).read_bytes())
-        checkpoint = Checkpoint(path, {})
-        for name in dict.fromkeys([STATE, *names]):
-            content = checkpoint.files[name] = (path / name).read_bytes()
-            if hashlib.sha256(content).hexdigest() != checksums[name]:
+        for name in dict.fromkeys([*kept, *([MODEL, OPTIMIZER] if names is None else [])]):
+            if name in kept:
+                checkpoint.files[name] = (path / name).read_bytes()
+                checksum = hashlib.sha256(checkpoint.files[name]).hexdigest()
+            else:
+                checksum = _checksum(path / name)
+            if checksum != checksums[name]:
                 raise Damaged(f"{name} does not match its checksum")
             if checkpoint.state["version"] > VERSION:
                 raise UserError(f"{path} was written by a newer dist-ssl. Upgrade to use it.")
-    except FileNotFoundError as error:
+    except (FileNotFoundError, NotADirectoryError) as error:
         raise Damaged(f"{Path(error.filename).name} is missing") from None
     except (ValueError, KeyError, TypeError):
         raise Damaged(f"{_CHECKSUMS} cannot be read") from None
     return checkpoint
 
 
-def read_for_resume(run_dir: Path) -> Checkpoint | None:
+def read_for_resume(store: Store) -> Checkpoint | None:
     """The newest good one. Only the folder's owner may call this: it moves damaged ones aside."""
-    for path in reversed(saved(run_dir).values()):
+    for path in reversed(saved(store.root).values()):
         try:
             return read(path)
         except Damaged as damage:
-            aside = path.with_name(f"damaged-{path.name}-{time.time_ns()}")
-            path.rename(aside)
+            aside = f"{FOLDER}/damaged-{path.name}-{time.time_ns()}"
+            store.rename(f"{FOLDER}/{path.name}", aside)
             say(f"The checkpoint {path.name} is damaged: {damage}. Moved it to {aside}.")
     return None
 
 
-def read_newest(path: Path, names: Sequence[str] = ALL_FILES) -> Checkpoint:
+def read_newest(path: Path, names: Sequence[str] | None = None) -> Checkpoint:
     """Of a run folder, which may be in use, or the checkpoint at `path`. Changes nothing."""
     if (path / STATE).exists() or (path / _CHECKSUMS).exists():
         try:
@@ -120,31 +150,51 @@ def read_newest(path: Path, names: Sequence[str] = ALL_FILES) -> Checkpoint:
     )
 
 
-def write(run_dir: Path, step: int, files: dict[str, bytes], *, milestone: bool, keep: int) -> None:
-    folder = run_dir / FOLDER
-    final, partial = folder / f"step-{step:08d}", folder / ".writing"
-    checksums = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-    files = {
-        **files,
-        _CHECKSUMS: json.dumps(checksums).encode(),
-        **({_KEEP: b""} if milestone else {}),
-    }
+def check_can_save(store: Store) -> None:
+    """Mounted buckets often cannot rename a folder, and the first save may be hours away."""
+    trial = f"{FOLDER}/.trial"
     try:
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
-        for name, content in files.items():
-            (partial / name).write_bytes(content)
-            sync(partial / name)
-        sync(partial)
-        partial.rename(final)
-        sync(folder)
+        store.remove(trial)
+        with store.commit(trial) as stage:
+            (stage / _KEEP).touch()
+        store.remove(trial)
     except OSError as error:
-        shutil.rmtree(partial, ignore_errors=True)
-        raise Failure(
-            f"Could not save {final}: {error.strerror}. Older checkpoints are as they were. "
-            "Make room on the disk, then run the same command."
+        raise UserError(
+            f"Checkpoints cannot be saved in {store.root}: writing and renaming a folder there "
+            f"failed ({error.strerror}). Choose a run_dir on a disk or a network file system that "
+            "has room, and not on a mounted bucket."
         ) from None
-    for path in list(saved(run_dir).values())[:-keep]:
-        if not (path / _KEEP).exists():
-            # Renamed first, so that a kill leaves no half checkpoint under a step's name.
-            shutil.rmtree(path.rename(partial), ignore_errors=True)
+
+
+def write(
+    store: Store,
+    step: int,
+    documents: dict[str, Any],
+    tensors: "dict[str, dict[str, Tensor]]",
+    *,
+    milestone: bool,
+    keep: int,
+) -> None:
+    """Then prune. The tensors go to their files with no further copy in memory."""
+    import safetensors.torch
+
+    try:
+        with store.commit(_name(step)) as stage:
+            for name, document in documents.items():
+                (stage / name).write_text(json.dumps(document, indent=1 if name == STATE else None))
+            for name, content in tensors.items():
+                safetensors.torch.save_file(content, stage / name)
+                shutil.copymode(stage / STATE, stage / name)  # safetensors ignores the umask.
+            checksums = {name: _checksum(stage / name) for name in (*documents, *tensors)}
+            (stage / _CHECKSUMS).write_text(json.dumps(checksums))
+            if milestone:
+                (stage / _KEEP).touch()
+    except (OSError, safetensors.SafetensorError) as error:
+        raise Failure(
+            f"Could not save {store.root / _name(step)}: {getattr(error, 'strerror', error)}. "
+            "Older checkpoints are as they were. Check the disk and its free room, then run the "
+            "same command."
+        ) from None
+    for older in list(saved(store.root))[:-keep]:
+        if store.get(f"{_name(older)}/{_KEEP}") is None:
+            store.remove(_name(older))

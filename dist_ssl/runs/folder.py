@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dist_ssl.config import text
 from dist_ssl.config.changes import as_begun, fixed_settings, may_resume
@@ -15,12 +15,10 @@ from dist_ssl.config.loading import stored_config
 from dist_ssl.config.schema import Config
 from dist_ssl.console import say
 from dist_ssl.errors import UserError
-from dist_ssl.files import digest_of, write_atomically
+from dist_ssl.files import digest_of
+from dist_ssl.processes.ranks import Ranks
 from dist_ssl.runs import checkpoints, metrics
 from dist_ssl.runs.status import LOCK, STATUS, Owner, read_status
-
-if TYPE_CHECKING:
-    from dist_ssl.distributed.world import World
 
 CONFIG, BACKBONE, REPORT = "config.yaml", "backbone.safetensors", "report.html"
 PICTURES, PROFILE = "pictures", "profile"
@@ -81,7 +79,7 @@ def _with_trial(run_dir: str) -> str:
     return os.path.join(run_dir, trial) if trial and Path(run_dir).name != trial else run_dir
 
 
-def with_stored_defaults(config: Config, world: "World") -> Config:
+def with_stored_defaults(config: Config, world: Ranks) -> Config:
     """Under the presets and defaults that its run, or that of its branch point, began with.
 
     `config.run_dir` must be set. A collective.
@@ -130,7 +128,3 @@ def claim(run_dir: Path) -> Owner:
             f"Cannot write to {run_dir}: {error.strerror}. Choose another run_dir."
         ) from None
     return Owner(run_dir)
-
-
-def write_config(run_dir: Path, config: Config) -> None:
-    write_atomically(run_dir / CONFIG, text.dump(config.saved()))

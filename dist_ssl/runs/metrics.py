@@ -4,6 +4,7 @@ import json
 import math
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -53,3 +54,7 @@ class MetricsFile:
 
     def sync(self) -> None:
         os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        with suppress(OSError):  # A row that the disk refused has been reported.
+            self._file.close()

@@ -11,11 +11,12 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from dist_ssl.errors import InUse, UserError
-from dist_ssl.files import try_lock, write_atomically
+from dist_ssl.files import try_lock
 from dist_ssl.redaction import redact
+from dist_ssl.runs.store import Store
 
 FORMAT, VERSION = "dist-ssl-run", 1
 STATUS, LOCK = "status.json", ".dist-ssl.lock"
@@ -28,8 +29,8 @@ _SECONDS_FOR_A_KILLED_OWNER_TO_END = 3.0
 def read_status(run_dir: Path) -> dict[str, Any]:
     """Empty if there is no status of ours."""
     try:
-        status = json.loads((run_dir / STATUS).read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError):
+        status = json.loads(Store(run_dir).get(STATUS) or "")
+    except ValueError:
         return {}
     if not isinstance(status, dict) or status.get("format") != FORMAT:
         return {}
@@ -68,15 +69,25 @@ def _silent_for_long(status: dict[str, Any], watched: float, lock_is_free: bool)
 
 
 class Owner:
-    """The one process that may write to a run folder. Becoming it changes no existing file."""
+    """The lease on a run folder: only its `store` may write. Taking it changes no existing file."""
 
     def __init__(self, run_dir: Path) -> None:
-        self.run_dir = run_dir
+        self.run_dir, self.store = run_dir, Store(run_dir, self.check_still_owner)
         self._lock = self._take_lock()
         self.previous = read_status(run_dir)
         self._status: dict[str, Any] = {}
         self._writing = threading.Lock()
         self._changed = threading.Event()
+        self._heart = threading.Thread(target=self._beat, daemon=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.has_begun:
+            self.update(state=self._status["state"].replace("running", "failed"))
+            self._heart.join()
+        self._lock.close()
 
     @property
     def has_begun(self) -> bool:
@@ -94,7 +105,7 @@ class Owner:
                 "pid": os.getpid(),
                 "locks_work": _is_locked(self.run_dir / LOCK),
             }
-            threading.Thread(target=self._beat, daemon=True).start()
+            self._heart.start()
         self._status.update(fields)
         self._write()
 
@@ -125,10 +136,9 @@ class Owner:
             raise UserError(f"Another launch has taken over {self.run_dir}. This one ends.")
 
     def _write(self) -> None:
-        with self._writing:
-            if not self.was_displaced():
-                status = {**self._status, "updated": time.time()}
-                write_atomically(self.run_dir / STATUS, json.dumps(status, indent=1) + "\n")
+        with self._writing, suppress(UserError):  # A displaced owner leaves the status alone.
+            status = {**self._status, "updated": time.time()}
+            self.store.put(STATUS, json.dumps(status, indent=1) + "\n")
 
     def _beat(self) -> None:
         while True:

@@ -2,10 +2,6 @@
 
 from urllib.parse import urlsplit
 
-from dist_ssl.storage.faults import FileFault
-
-ShardFault = FileFault
-
 
 def is_http(location: str) -> bool:
     return location.startswith(("http://", "https://"))

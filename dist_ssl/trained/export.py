@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from dist_ssl.config.fields import local_path
+from dist_ssl.console import say
 from dist_ssl.errors import UserError, missing_extra
 from dist_ssl.files import sync
 from dist_ssl.models.weights import METADATA_KEY, VERSION, Weights
@@ -26,14 +27,15 @@ _MOST_BYTES_IN_ONE_ONNX_FILE = 1536 * 2**20
 
 def export(
     path: str | os.PathLike[str], file: str | os.PathLike[str], *, backbone: nn.Module | None = None
-) -> checkpoints.Checkpoint:
-    """Return the checkpoint that was used. ONNX needs `backbone` if the run was given one."""
+) -> Path:
+    """Return the file's path. ONNX needs `backbone` if the run was given one."""
     path, file = local_path(path, "The run"), local_path(file, "The exported file")
     if file.suffix not in (".safetensors", ".onnx") or file.is_dir():
         raise UserError(f"{file} must be a file whose name ends in .safetensors or .onnx.")
     if (file.parent / checkpoints.STATE).exists():
         raise UserError(f"{file.parent} is a checkpoint. Export to another folder.")
     checkpoint = checkpoints.read_newest(path, [checkpoints.MODEL])
+    say(f"Using {checkpoint.path}")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         if file.suffix == ".safetensors":
@@ -42,7 +44,7 @@ def export(
             _write_onnx(checkpoint, backbone, file)
     except OSError as error:
         raise UserError(f"Cannot write {file}: {error.strerror}. Choose another place.") from None
-    return checkpoint
+    return file
 
 
 def write_safetensors(weights: Weights, file: Path) -> None:

@@ -1,10 +1,8 @@
 """Which positions of the batch go through the backbone together."""
 
-from itertools import pairwise
-
 import numpy as np
 
-from dist_ssl.config.schema import Train
+from dist_ssl.distributed.collectives import Shares
 
 
 def chunk_of(positions: np.ndarray, view: int, count: int) -> np.ndarray:
@@ -13,17 +11,35 @@ def chunk_of(positions: np.ndarray, view: int, count: int) -> np.ndarray:
 
 
 class Chunks:
-    """A rank keeps each view's rows sorted by chunk, so that a chunk is one slice of memory."""
+    """Every view of every chunk has `length` rows on every rank, some of them padding, so that all
+    run one graph. Unless `apart`, the views of an image are in the same chunk.
+    """
 
-    def __init__(self, settings: Train, positions: range, views: int) -> None:
-        self.count = -(-settings.batch_size // (settings.chunk_size or settings.batch_size))
-        # For each view: the position (within the share) of each row, its inverse, and the slices.
-        self.places: list[np.ndarray] = []
-        self.rows: list[np.ndarray] = []
-        self.slices: list[list[slice]] = []
-        for view in range(views):
-            numbers = chunk_of(np.array(positions), view, self.count)
-            self.places.append(numbers.argsort(kind="stable"))
-            self.rows.append(self.places[-1].argsort())
-            edges = [0, *np.bincount(numbers, minlength=self.count).cumsum().tolist()]
-            self.slices.append([slice(*pair) for pair in pairwise(edges)])
+    def __init__(self, shares: Shares, count: int, views: int, *, apart: bool) -> None:
+        self.shares, self.count = shares, count
+        positions = np.arange(shares.total)
+        numbers = np.stack([chunk_of(positions, view * apart, count) for view in range(views)])
+        first_cells = np.repeat(np.arange(len(shares.counts)) * count, shares.counts)
+        cells = len(shares.counts) * count
+        of_all = np.stack([np.bincount(first_cells + it, minlength=cells) for it in numbers])
+        self.length = int(of_all.max())
+        self.has_padding = bool(of_all.min() < self.length)
+        # (views, chunks): how many images this rank has.
+        self.counts = of_all.reshape(views, -1, count)[:, shares.rank]
+        # (views, chunks, length): whether a row is an image, and its place in this rank's share.
+        self.present = np.arange(self.length) < self.counts[..., None]
+        self.places = np.zeros(self.present.shape, np.int64)
+        by_chunk = numbers[:, shares.own].argsort(kind="stable")
+        self.places[self.present] = by_chunk.ravel()
+        # (views, share): where each place is, once the chunks' images are joined.
+        self.rows = by_chunk.argsort()
+
+    @property
+    def size(self) -> int:
+        """As `train.chunk_size` gives it."""
+        return -(-self.shares.total // self.count)
+
+    @property
+    def is_whole_share(self) -> bool:
+        """Whether this rank's rows can go through just as they were loaded."""
+        return self.count == 1 and bool(self.present.all())

@@ -56,35 +56,36 @@ class LARS(torch.optim.Optimizer):
         return updates
 
 
-def block_depths(backbone: nn.Module) -> dict[str, int]:
-    """For each parameter, how many blocks come after its own.
-
-    A block is a numbered child such as `layer2.1` or `blocks.7`, or else a top-level one. Norms
-    and loose parameters go with their neighbour.
+def blocks_of_version_1(backbone: nn.Module) -> list[list[nn.Parameter]]:
+    """For runs that began in that format. A block is the first numbered child on a parameter's
+    path, such as `layer2.1` or a whole `stages.1`, or else a top-level one.
     """
     parameters = dict(backbone.named_parameters())
     blocks = {name: it[1] for name in parameters if (it := re.match(r"(.*?\b\d+|[^.]+)\.", name))}
     with_weights = list(dict.fromkeys(blocks[it] for it in blocks if parameters[it].dim() > 1))
-    depths, depth = {}, max(0, len(with_weights) - 1)
-    for name in parameters:
+    members: list[list[nn.Parameter]] = [[] for _ in with_weights or [None]]
+    number = 0
+    for name, parameter in parameters.items():
         if blocks.get(name) in with_weights:
-            depth = with_weights[::-1].index(blocks[name])
-        depths[name] = depth
-    return depths
+            number = with_weights.index(blocks[name])
+        members[number].append(parameter)
+    return members
 
 
 def build_optimizer(
-    backbone: nn.Module, method: nn.Module, settings: Optim
+    blocks: list[list[nn.Parameter]], method: nn.Module, settings: Optim
 ) -> torch.optim.Optimizer:
     """Each group has a `head` (None for the backbone), an `lr_scale`, and whether it `decays`."""
+    places: list[tuple[str | None, float, nn.Parameter]] = [
+        (None, settings.layer_decay**depth, parameter)
+        for depth, block in enumerate(reversed(blocks))
+        for parameter in block
+    ]
+    places += [(name.partition(".")[0], 1.0, it) for name, it in method.named_parameters()]
     members = defaultdict(list)
-    depths = block_depths(backbone)
-    for module in (backbone, method):
-        for name, parameter in module.named_parameters():
-            head = None if module is backbone else name.partition(".")[0]
-            scale = settings.layer_decay ** depths[name] if module is backbone else 1.0
-            if parameter.requires_grad:
-                members[head, scale, settings.decay_1d or parameter.dim() > 1].append(parameter)
+    for head, scale, parameter in places:
+        if parameter.requires_grad:
+            members[head, scale, settings.decay_1d or parameter.dim() > 1].append(parameter)
     groups = [
         {"params": parameters, "head": head, "lr_scale": scale, "decays": decays}
         for (head, scale, decays), parameters in members.items()

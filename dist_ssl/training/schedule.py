@@ -3,6 +3,7 @@
 import math
 
 from dist_ssl.config.schema import Config
+from dist_ssl.distributed.collectives import Shares
 from dist_ssl.errors import UserError
 from dist_ssl.methods.base import Clock
 
@@ -10,8 +11,9 @@ from dist_ssl.methods.base import Clock
 class Schedule:
     """A `step` counts the updates done so far."""
 
-    def __init__(self, config: Config, steps_per_epoch: int) -> None:
+    def __init__(self, config: Config, steps_per_epoch: int, batch_size: int | None = None) -> None:
         self.config, self.steps_per_epoch = config, steps_per_epoch
+        self.batch_size = batch_size or config.train.batch_size
         train, optim = config.train, config.optim
         self.total_steps = train.steps or max(1, round(train.epochs * steps_per_epoch))
         self.last_step = min(self.total_steps, train.stop_at_step or self.total_steps)
@@ -25,10 +27,10 @@ class Schedule:
                 f"({self.total_steps:,} steps). Lower optim.warmup_epochs."
             )
         power = {"none": 0, "linear": 1, "sqrt": 0.5}[optim.lr_scaling]
-        self.peak_lr = optim.lr * (train.batch_size / 256) ** power
+        self.peak_lr = optim.lr * (self.batch_size / 256) ** power
 
-    def clock(self, step: int) -> Clock:
-        return Clock(step, self.total_steps, self.steps_per_epoch)
+    def clock(self, step: int, shares: Shares | None = None) -> Clock:
+        return Clock(step, self.total_steps, self.steps_per_epoch, self.config.seed, shares or True)
 
     def lr(self, step: int) -> float:
         """Of the update that follows `step`."""

@@ -1,26 +1,23 @@
 """All that a resume needs, and its form in a checkpoint."""
 
-import copy
-import json
-from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import dataclass
 from typing import Any
 
-import safetensors.torch
 import torch
-from torch import Tensor, nn
+import torch.distributed as dist
+from torch import Tensor
 
 from dist_ssl.config.schema import Config
 from dist_ssl.console import say
-from dist_ssl.distributed.batch_norm import Turn, spread_batch_norm
+from dist_ssl.distributed.collectives import groups
 from dist_ssl.distributed.hardware import Hardware
+from dist_ssl.distributed.world import World
 from dist_ssl.errors import Failure, UserError
-from dist_ssl.methods import build_method
-from dist_ssl.models.backbones import BackboneSpec, build_backbone, feature_width
-from dist_ssl.models.stochastic_depth import Pass, draw_depth_per_sample
-from dist_ssl.models.weights import Weights, host_copy
+from dist_ssl.models.weights import host_copy
 from dist_ssl.runs import checkpoints
-from dist_ssl.training.optimizers import build_optimizer
+from dist_ssl.runs.checkpoints import Checkpoint
+from dist_ssl.training.network import Blueprint, Network
+from dist_ssl.training.optimizers import blocks_of_version_1, build_optimizer
 
 
 class Diverged(Failure):
@@ -32,105 +29,71 @@ class Diverged(Failure):
         )
 
 
-class Network(nn.Module):
-    def __init__(
-        self, config: Config, spec: BackboneSpec, initial: Weights | None, ranks: int
-    ) -> None:
-        super().__init__()
-        torch.manual_seed(config.seed)
-        sizes = config.views.sizes
-        self.backbone = build_backbone(spec, several_sizes=len(set(sizes)) > 1)
-        if initial:
-            initial.load_into(self.backbone, str(config.model.init), config.model.init_prefix)
-        self.method = build_method(config.method, feature_width(self.backbone, spec.name, sizes))
-        if len(sizes) > 2 and not self.method.takes_small_crops:
-            raise UserError(f"{config.method.name} takes two views. Set views.small_crops=0.")
-        if config.model.freeze_patch_embedding:
-            if not isinstance(embedding := getattr(self.backbone, "patch_embed", None), nn.Module):
-                raise UserError(f"model.freeze_patch_embedding: {spec.name} has no patch_embed.")
-            embedding.requires_grad_(False)
-        self.current_pass = Pass()
-        self.depth_draws = draw_depth_per_sample(self.backbone, self.current_pass)
-        if ranks > 1:
-            spread_batch_norm(self.backbone, self.current_pass)
-            spread_batch_norm(self.method, Turn())
-        self.teacher: nn.Module | None = None
-        if self.method.teacher_momentum is not None:
-            self.teacher = copy.deepcopy(self.backbone).requires_grad_(False)
+@dataclass
+class Snapshot:
+    """A copy on the host, which later steps cannot change."""
 
-    @property
-    def evaluated_name(self) -> str:
-        return (
-            "teacher" if self.method.evaluates_teacher and self.teacher is not None else "backbone"
-        )
+    step: int
+    documents: dict[str, Any]
+    tensors: dict[str, dict[str, Tensor]]
+    diverged_at: int
 
-    @property
-    def evaluated(self) -> nn.Module:
-        return self.get_submodule(self.evaluated_name)
+    def check_finite(self) -> None:
+        tensors = (it for file in self.tensors.values() for it in file.values())
+        floats = (it for it in tensors if it.is_floating_point() and it.numel())
+        # Unlike isfinite, this needs no second tensor of the same size.
+        if self.diverged_at or not all(torch.stack(it.aminmax()).isfinite().all() for it in floats):
+            raise Diverged(self.diverged_at or self.step)
 
 
 class State:
     """The same on every rank. The order and the schedules follow from `step`."""
 
-    def __init__(
-        self,
-        config: Config,
-        spec: BackboneSpec,
-        initial: Weights | None,
-        hardware: Hardware,
-        ranks: int,
-    ) -> None:
-        self.config, self.spec = config, spec
-        self.network = Network(config, spec, initial, ranks).to(hardware.device, hardware.dtype)
-        for parameter in self.network.parameters():
-            if parameter.dim() == 4:
-                parameter.data = parameter.data.to(memory_format=torch.channels_last)
-        self.optimizer = build_optimizer(self.network.backbone, self.network.method, config.optim)
+    def __init__(self, config: Config, blueprint: Blueprint, hardware: Hardware) -> None:
+        self.config, self.spec, self.began_in = config, blueprint.spec, blueprint.began_in
+        self.network = network = Network(config, blueprint, hardware)
+        is_first_format = self.began_in == 1
+        blocks = (
+            blocks_of_version_1(network.backbone)
+            if is_first_format
+            else network.adapted.student.blocks()
+        )
+        self.optimizer = build_optimizer(blocks, network.method, config.optim)
         self.step = 0
         self.bad_samples: set[int] = set()
+        # False while a step has changed some of it and not the rest.
+        self.is_whole = True
         # The first step whose loss or gradient was not finite, or 0. Kept on the device, so that
         # every step is checked and none waits for it.
         self.diverged_at = torch.zeros((), dtype=torch.int64, device=hardware.device)
 
-    def snapshot(
-        self, total_steps: int, shards: dict[str, list[Any]]
-    ) -> Callable[[], dict[str, bytes]]:
-        """Copy the state now. The result makes a checkpoint's files later, on any thread."""
-        model, diverged_at = host_copy(self.network), int(self.diverged_at)
+    def snapshot(self, total_steps: int, shards: dict[str, list[Any]]) -> Snapshot:
         moments = {
-            f"{name}/{key}": value.to("cpu", copy=True, memory_format=torch.contiguous_format)
-            for name, parameter in self.network.named_parameters()
-            for key, value in self.optimizer.state.get(parameter, {}).items()
+            name: value.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            for name, value in self._moments().items()
         }
-        data = {"shards": shards, "bad_samples": sorted(self.bad_samples)}
         about = {
             "format": checkpoints.FORMAT,
             "version": checkpoints.VERSION,
+            "began_in": self.began_in,
             "step": self.step,
             "total_steps": total_steps,
             "evaluated": self.network.evaluated_name,
-            "backbone": asdict(self.spec),
+            "backbone": self.spec.saved(),
             "config": self.config.saved(),
         }
+        data = {"shards": shards, "bad_samples": sorted(self.bad_samples)}
+        return Snapshot(
+            self.step,
+            {checkpoints.STATE: about, checkpoints.DATA: data},
+            {checkpoints.MODEL: host_copy(self.network), checkpoints.OPTIMIZER: moments},
+            int(self.diverged_at),
+        )
 
-        def encode() -> dict[str, bytes]:
-            tensors = [*model.values(), *moments.values()]
-            if diverged_at or not all(tensor.isfinite().all() for tensor in tensors):
-                raise Diverged(diverged_at or about["step"])
-            return {
-                checkpoints.STATE: json.dumps(about, indent=1).encode(),
-                checkpoints.DATA: json.dumps(data).encode(),
-                checkpoints.MODEL: safetensors.torch.save(model),
-                checkpoints.OPTIMIZER: safetensors.torch.save(moments),
-            }
-
-        return encode
-
-    def restore(self, checkpoint: checkpoints.Checkpoint) -> None:
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """From its files, which only this rank need see."""
         try:
-            self.network.load_state_dict(
-                safetensors.torch.load(checkpoint.files[checkpoints.MODEL])
-            )
+            self.network.load_state_dict(checkpoint.mapped(checkpoints.MODEL))
         except RuntimeError as error:
             raise UserError(
                 f"The model's code has changed since {checkpoint.path}: {error}"
@@ -140,15 +103,40 @@ class State:
         if checkpoint.config().optim.name != self.config.optim.name:
             say(f"The optimizer is now {self.config.optim.name}, and starts with no momentum.")
             return
+        saved = checkpoint.mapped(checkpoints.OPTIMIZER)
+        self._make_moments({name: it.dtype for name, it in saved.items()})
+        for name, moment in self._moments().items():
+            moment.copy_(saved[name])
+
+    def spread(self, world: World) -> None:
+        """Give every rank the first one's, a tensor at a time. A collective."""
+        if world.size == 1:
+            return
+        types = {name: it.dtype for name, it in self._moments().items()}
+        self.step, self.bad_samples, types = world.on_first(
+            lambda: (self.step, self.bad_samples, types)
+        )
+        if not world.is_first:
+            self._make_moments(types)
+        for tensors in (self.network.state_dict(), self._moments()):
+            for name in sorted(tensors):
+                dist.broadcast(tensors[name], 0, group=groups.device)
+
+    def _moments(self) -> dict[str, Tensor]:
+        return {
+            f"{name}/{key}": value
+            for name, parameter in self.network.named_parameters()
+            for key, value in self.optimizer.state.get(parameter, {}).items()
+        }
+
+    def _make_moments(self, types: dict[str, torch.dtype]) -> None:
         parameters = dict(self.network.named_parameters())
-        for name, value in safetensors.torch.load(checkpoint.files[checkpoints.OPTIMIZER]).items():
+        for name, dtype in types.items():
             parameter_name, _, key = name.rpartition("/")
             parameter = parameters[parameter_name]
-            self.optimizer.state[parameter][key] = _like(parameter, key, value)
-
-
-def _like(parameter: Tensor, key: str, value: Tensor) -> Tensor:
-    if key == "step":
-        return value.to(parameter.device, copy=True)
-    # Fused optimizers pair elements by their place in memory, so the layout must be the same.
-    return torch.empty_like(parameter).copy_(value)
+            # Fused optimizers pair elements by their place in memory, so the layout must match.
+            self.optimizer.state[parameter][key] = (
+                parameter.new_empty((), dtype=dtype)
+                if key == "step"
+                else torch.empty_like(parameter)
+            )

@@ -1,9 +1,7 @@
 """Runs a user's transform or data set, with the usual random generators seeded for each call."""
 
-import os
 import pkgutil
 import random
-import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from dist_ssl.errors import UserError
+from dist_ssl.plugins import searching_working_folder
 
 Transform = Callable[[np.ndarray], np.ndarray]
 
@@ -26,11 +25,9 @@ def resolve_transform(setting: str | Transform | None) -> Transform | None:
             f"views.transform was given from Python, as {setting}, and cannot be imported. "
             "Pass it to dist_ssl.train again."
         )
-    # `python -m dist_ssl` finds modules in the working folder, so `dist-ssl` must too.
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
     try:
-        found = pkgutil.resolve_name(setting)
+        with searching_working_folder():
+            found = pkgutil.resolve_name(setting)
     except Exception as error:
         raise UserError(
             f"views.transform: cannot load {setting} ({error!r}). "

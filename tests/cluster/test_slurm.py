@@ -24,7 +24,6 @@ class Slurm:
         self.folder, self.namespace, host = folder, namespace, socket.gethostname().split(".")[0]
         self.environment = os.environ | {
             "SLURM_CONF": f"{folder}/slurm.conf",
-            "GLOO_SOCKET_IFNAME": "lo",
             "MASTER_ADDR": "127.0.0.1",
             "NODE_ADDR": "127.0.0.1",
             "NPROC_PER_NODE": "1",

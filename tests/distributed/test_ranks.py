@@ -2,6 +2,7 @@
 
 import copy
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -12,13 +13,16 @@ from torch.testing import assert_close
 from dist_ssl import all_gather, losses
 from dist_ssl.catalogue.indexing import Search, open_dataset
 from dist_ssl.config.loading import load_config
-from dist_ssl.distributed.batch_norm import Turn, spread_batch_norm
-from dist_ssl.distributed.collectives import sum_over_ranks
-from dist_ssl.job.feed import Feed
-from dist_ssl.job.setup import build_step
+from dist_ssl.distributed.batch_norm import Pass, spread_batch_norm
+from dist_ssl.distributed.collectives import Shares, sum_over_ranks
+from dist_ssl.distributed.hardware import Hardware
+from dist_ssl.distributed.normalising import Rows
+from dist_ssl.job.feed import open_feed
+from dist_ssl.job.setup import set_up
 from dist_ssl.losses import tiles
 from tests import dense
 from tests.rigs.jobs import on_ranks
+from tests.rigs.plugins import Halved
 from tests.rigs.runs import METHODS, TINY
 
 
@@ -27,13 +31,14 @@ def check_losses(world, counts):
     torch.manual_seed(0)
     rows, keys, upstream = torch.randn(3, 2, sum(counts), 6, dtype=torch.float64)
     own = slice(sum(counts[: world.rank]), sum(counts[: world.rank + 1]))
+    known = Shares(counts, world.rank) if all(counts) else True
     for ours, reference in (
         (
             lambda x, k, how: losses.contrastive_loss(x, 0.2, how, gather=True),
             lambda x, k: dense.nt_xent(x, 0.2),
         ),
         (
-            lambda x, k, how: losses.contrastive_loss(x, 0.01, how, gather=True),
+            lambda x, k, how: losses.contrastive_loss(x, 0.01, how, gather=known),
             lambda x, k: dense.nt_xent(x, 0.01),
         ),
         (
@@ -80,27 +85,33 @@ def test_eight_identical_embeddings_a_view_on_two_ranks():
 
 
 def check_batch_norm(world):
+    """Two views, of which the ranks hold 3, 5 and 0 images, and 4, 3 and 1, among five rows."""
     torch.manual_seed(0)
-    own = [slice(0, 3), slice(3, 8), slice(8, 8)][world.rank]
+    first, second = [(range(3), range(4)), (range(3, 8), range(4, 7)), ((), [7])][world.rank]
+    present = torch.arange(5) < torch.tensor([[len(first)], [len(second)]])
+    own, real = [*first, *(8 + it for it in second)], present.flatten()
+    kinds = (nn.BatchNorm2d, partial(nn.BatchNorm2d, momentum=None), BatchNormAct2d, Halved)
     for dtype, tolerance in ((torch.float64, 1e-10), (torch.float32, 1e-4), (torch.bfloat16, 0.1)):
-        for layer in (nn.BatchNorm2d(4), nn.BatchNorm2d(4, momentum=None), BatchNormAct2d(4)):
-            nn.init.normal_(layer.weight)
-            stock = nn.Sequential(layer).to(torch.promote_types(dtype, torch.float32))
+        for kind in kinds:
+            stock = kind(4).to(torch.promote_types(dtype, torch.float32))
+            nn.init.normal_(stock.weight)
             ours = copy.deepcopy(stock)
-            spread_batch_norm(ours, Turn())
-            images, upstream = torch.rand(2, 8, 4, 3, 3).to(dtype)
-            images[3:] += 5  # dark on the first rank, bright on the second
+            spread_batch_norm(ours, Pass(Rows(2, present, (len(first), len(second)))))
+            images, upstream = torch.rand(2, 16, 4, 3, 3).to(dtype)
+            images[3:12] += 5  # dark on the first rank, bright on the second
             whole = images.contiguous(memory_format=torch.channels_last).requires_grad_()
-            mine = whole[own].detach().requires_grad_()
-            expected, output = stock(whole), ours(mine)
+            mine = torch.full_like(whole[:10], 99).index_put((real,), whole[own].detach())
+            expected = torch.cat([stock(view) for view in whole.chunk(2)])
+            output = ours(mine.requires_grad_())[real]
             expected.backward(upstream)
             output.backward(upstream[own])
             assert_close(
-                (output, mine.grad, sum_over_ranks(ours[0].weight.grad), ours.state_dict()),
-                (expected[own], whole.grad[own], layer.weight.grad, stock.state_dict()),
+                (output, mine.grad[real], sum_over_ranks(ours.weight.grad), ours.state_dict()),
+                (expected[own], whole.grad[own], stock.weight.grad, stock.state_dict()),
                 atol=tolerance,
                 rtol=tolerance,
             )
+            assert not mine.grad[~real].any()
             assert_close(ours.eval()(images), stock.eval()(images), atol=tolerance, rtol=tolerance)
 
 
@@ -116,8 +127,9 @@ def two_steps(world, shards):
             common = [f"data.train={shards}", "train.precision=fp64", f"train.chunk_size={chunk}"]
             config = load_config(str(TINY), [*settings, *plain, *common])
             dataset = open_dataset(Search(config.data.train, config.data), world)
-            order, step = build_step(config, dataset, None, world)
-            with Feed(dataset, order, step) as feed:
+            hardware = Hardware(config.train, world.device)
+            order, step, _ = set_up(config, dataset, None, hardware, world)
+            with open_feed(dataset, order, step, world) as feed:
                 loss = [step(feed.next()).loss for _ in range(2)][-1]
             network = step.state.network
             gradients = {key: it.grad for key, it in network.named_parameters() if it.requires_grad}

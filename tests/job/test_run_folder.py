@@ -1,12 +1,12 @@
 """What a launch does with the folder that it finds."""
 
-import json
 import shutil
 
 import pytest
 import yaml
 
 from dist_ssl.runs import checkpoints
+from dist_ssl.runs.store import Store
 from tests.rigs import files
 from tests.rigs.jobs import Job, column, rows, status
 from tests.rigs.runs import TINY, assert_same_state, contents, train
@@ -145,8 +145,8 @@ def test_the_default_folder_follows_the_fixed_settings_and_the_data(tmp_path, sh
 def test_a_newer_format_is_refused_and_kept(tmp_path, shards):
     train(tmp_path, shards, "train.stop_at_step=1").succeeds()
     saved = checkpoints.read_newest(tmp_path)
-    newer = {**saved.files, "state.json": json.dumps(saved.state | {"version": 99}).encode()}
-    checkpoints.write(tmp_path, 2, newer, milestone=False, keep=2)
+    newer = {"state.json": saved.state | {"version": 99}, "data.json": saved.data}
+    checkpoints.write(Store(tmp_path), 2, newer, {}, milestone=False, keep=2)
     assert "newer dist-ssl" in train(tmp_path, shards).fails()
     assert list(checkpoints.saved(tmp_path)) == [1, 2]
 

@@ -28,7 +28,7 @@ def assert_saved_once_where_it_stopped(run_dir):
     )
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP])
 def test_a_signal_to_one_ranks_group_stops_all(tmp_path, shards, number):
     with train(tmp_path, shards, *LONG, "data.workers=1", ranks=2) as job:
         wait_for_step(tmp_path, 3)
@@ -84,7 +84,7 @@ def test_a_step_too_long_for_the_grace_is_dropped(tmp_path, shards):
     with train(tmp_path / "run", shards, *settings, env={"SLOW_WHILE": slow}) as job:
         wait_until(slow.with_suffix(".seen").exists)
         os.kill(job.pids[0], signal.SIGTERM)
-        job.wait(25)  # The step would take 42 s.
+        job.wait(25)  # The step would take 13 s.
     assert (status(tmp_path / "run")["state"], status(tmp_path / "run")["step"]) == (
         "interrupted",
         2,
@@ -181,15 +181,3 @@ def test_a_full_disk_loses_nothing(tmp_path, shards, unbroken):
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000003"]
     train(tmp_path, shards).succeeds()
     assert_same_state(tmp_path, unbroken)
-
-
-def test_out_of_memory_gives_a_chunk_size_that_resumes_the_default_folder(tmp_path, shards):
-    command = ["train", TINY, f"data.train={shards}", SMALL]
-    Job(*command, "train.stop_at_step=2", cwd=tmp_path).succeeds()
-    advice = re.search(
-        r"train.chunk_size=\d+", Job(*command, cwd=tmp_path, env={"FITS": 8}).fails()
-    )
-    job = Job(*command, advice[0], cwd=tmp_path, env={"FITS": 8}).succeeds()
-    assert "train.chunk_size was None and is now 7" in job.stderr
-    (run_dir,) = (tmp_path / "runs").iterdir()
-    assert status(run_dir)["state"] == "finished"

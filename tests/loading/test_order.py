@@ -1,18 +1,17 @@
 from itertools import islice
 
 import numpy as np
-import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from dist_ssl.distributed.world import World
 from dist_ssl.loading.order import Order
+from dist_ssl.processes.ranks import Ranks
 
 shard_sizes = st.lists(st.integers(0, 60), min_size=1, max_size=12).map(np.array)
 
 
 def share(batch, rank, ranks):
-    return World(torch.device("cpu"), rank, ranks).share(batch)
+    return Ranks(rank=rank, size=ranks).share(batch)
 
 
 def epoch(order, number):

@@ -4,11 +4,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import dist_ssl
 from dist_ssl import Clock
 from dist_ssl.config.loading import build_config
 from dist_ssl.errors import UserError
 from dist_ssl.methods import build_method
-from tests.rigs.runs import final_state, train
+from tests.rigs.runs import TINY, final_state, train
 
 
 def test_a_method_must_be_a_method():
@@ -52,3 +53,14 @@ def test_dinos_centre_and_schedules():
     dino(views, views, clocks[0])
     logits = dino.teacher_prototypes(dino.teacher_projector(torch.cat(views)))
     assert_close(dino.centre, 0.1 * logits.mean(0))
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("FollowsNobody", "no teacher_momentum"), ("NormsInEncode", "a head with batch norm")],
+)
+def test_a_method_that_would_go_wrong_in_silence_is_refused(tmp_path, shards, name, words):
+    settings = {"run_dir": tmp_path, "data.train": shards, "views.size": 32}
+    settings |= {"model.backbone": "timm/test_vit", "method.name": f"tests.rigs.plugins:{name}"}
+    with pytest.raises(UserError, match=words):
+        dist_ssl.train(TINY, settings)

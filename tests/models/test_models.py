@@ -14,7 +14,6 @@ from dist_ssl import load_backbone
 from dist_ssl.errors import UserError
 from dist_ssl.models.backbones import BackboneSpec, ConvNet, build_backbone, feature_width
 from dist_ssl.models.weights import Weights
-from dist_ssl.training.optimizers import block_depths
 from tests.rigs.jobs import Job, run_cli
 from tests.rigs.runs import final_state, train
 
@@ -150,25 +149,3 @@ def test_pretrained_weights_bring_their_normalisation(tmp_path, shards):
 def with_offline_hub(*args):
     constants.HF_HUB_OFFLINE, constants.HF_HUB_CACHE = True, os.environ["HUB"]
     run_cli(*args)
-
-
-def test_layer_wise_rates():
-    vit = block_depths(timm.create_model("test_vit", num_classes=0))
-    names = (
-        "cls_token",
-        "patch_embed.proj.bias",
-        "blocks.0.attn.qkv.weight",
-        "blocks.0.norm1.weight",
-        "blocks.5.norm1.weight",
-        "norm.bias",
-    )
-    assert [vit[name] for name in names] == [6, 6, 5, 5, 0, 0]
-    resnet = block_depths(build_backbone(BackboneSpec("resnet18", 32)))
-    names = (
-        "conv1.weight",
-        "bn1.bias",
-        "layer1.0.bn2.bias",
-        "layer4.0.downsample.0.weight",
-        "layer4.1.bn2.bias",
-    )
-    assert [resnet[name] for name in names] == [8, 8, 7, 1, 0]

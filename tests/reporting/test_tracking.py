@@ -10,7 +10,7 @@ import sys
 import yaml
 
 from dist_ssl.config.loading import load_config
-from dist_ssl.job import monitor
+from dist_ssl.monitoring import alarms
 from dist_ssl.reporting.dashboard import build_workspace
 from dist_ssl.reporting.report import Curve
 from tests.rigs import files, jobs
@@ -125,7 +125,7 @@ def run_impatient_for_data(*args):
 
     read = Reader.read
     Reader.read = lambda *inputs: jobs.time.sleep(0.3) or read(*inputs)
-    monitor._SECONDS_OF_WAITING_TO_WARN = 0.5
+    alarms._SECONDS_OF_WAITING_TO_WARN = 0.5
     jobs.run_cli(*args)
 
 

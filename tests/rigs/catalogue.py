@@ -1,9 +1,10 @@
 """Opening and reading a data set in the test's own process."""
 
 from dist_ssl.catalogue.dataset import recorded_shards
-from dist_ssl.catalogue.indexing import Alone, Search, open_dataset
+from dist_ssl.catalogue.indexing import Search, open_dataset
 from dist_ssl.catalogue.shard_store import ShardStore
 from dist_ssl.config.loading import build_config
+from dist_ssl.processes.ranks import Ranks
 
 
 def settings(**data):
@@ -13,7 +14,7 @@ def settings(**data):
 def dataset(sources, resuming=None, thorough=False, **data):
     chosen = settings(train=sources, **data)
     before = recorded_shards(resuming.record()) if resuming else []
-    return open_dataset(Search(chosen.train, chosen, before, thorough=thorough), Alone())
+    return open_dataset(Search(chosen.train, chosen, before, thorough=thorough), Ranks())
 
 
 def images(opened, store=None, **data):

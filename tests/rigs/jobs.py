@@ -129,18 +129,17 @@ class Job:
 
 
 def _call(function, args, folder):
-    from dist_ssl.distributed.world import World
+    from dist_ssl.distributed.world import joining
 
-    world = World.join(60)
-    Path(folder, str(world.rank)).write_bytes(pickle.dumps(function(world, *args)))
-    world.leave()
+    with joining(60) as world:
+        Path(folder, str(world.rank)).write_bytes(pickle.dumps(function(world, *args)))
     os._exit(0)
 
 
-def on_ranks(ranks, function, *args):
+def on_ranks(ranks, function, *args, env=None):
     """Each rank's result of `function(world, *args)`."""
     with tempfile.TemporaryDirectory() as folder:
-        Job(function, args, folder, ranks=ranks, target=_call).succeeds()
+        Job(function, args, folder, ranks=ranks, target=_call, env=env).succeeds()
         return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(ranks)]
 
 

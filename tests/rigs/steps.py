@@ -6,25 +6,47 @@ import torch
 from dist_ssl.config.loading import load_config
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.loading.loader import Batch, Plan
+from dist_ssl.loading.reading import About
 from dist_ssl.models.initial import initial_weights
+from dist_ssl.training.chunks import Chunks
+from dist_ssl.training.network import Blueprint
 from dist_ssl.training.schedule import Schedule
 from dist_ssl.training.state import State
 from dist_ssl.training.step import Step
 from tests.rigs.runs import TINY
 
+# Traces and partitions as Inductor does, and generates no code.
+QUICK_BACKEND = "aot_eager_decomp_partition"
+# Seven images in three chunks: shares are uneven, and some rank has no image of some chunk.
+AWKWARD = ["model.backbone=tests.rigs.plugins:Awkward", "train.batch_size=7", "train.chunk_size=3"]
+
 
 def bare_step(world, *settings, config=TINY):
     config = load_config(str(config), settings)
-    hardware = Hardware(config.train, world.device)
-    state = State(config, *initial_weights(config), hardware, world.size)
-    return Step(state, Schedule(config, steps_per_epoch=4), hardware, world)
+    hardware, batch_size = Hardware(config.train, world.device), config.train.batch_size
+    state = State(config, Blueprint(*initial_weights(config)), hardware)
+    chunks = Chunks(
+        world.shares(batch_size),
+        -(-batch_size // (config.train.chunk_size or batch_size)),
+        len(config.views.sizes),
+        apart=state.network.depends_on_chunks,
+    )
+    return Step(state, Schedule(config, steps_per_epoch=4), chunks, hardware)
 
 
 def random_batch(step):
-    config, generator = step.state.config, np.random.default_rng([step.state.step, step.world.rank])
-    count, sizes = len(step.world.share(config.train.batch_size)), config.views.sizes
+    """This rank's share of a batch that is the same on any layout."""
+    generator, sizes = np.random.default_rng(step.state.step), step.state.config.views.sizes
+    count, own = step.chunks.shares.total, step.chunks.shares.own
     seeds = generator.integers(0, 2**62, (count, len(sizes)))
-    pixels = [
-        torch.from_numpy(generator.integers(0, 256, (count, it, it, 3), np.uint8)) for it in sizes
-    ]
-    return Batch(Plan(np.arange(count), seeds), pixels)
+    pixels = [generator.integers(0, 256, (count, it, it, 3), np.uint8) for it in sizes]
+    indices = np.arange(count)[own]
+    abouts = [About(str(it), label=it % 3) for it in indices.tolist()]
+    return Batch(Plan(indices, seeds[own]), [torch.from_numpy(it[own]) for it in pixels], abouts)
+
+
+def trained(step, steps=2):
+    """The network's state after some steps."""
+    for _ in range(steps):
+        step(random_batch(step))
+    return {key: it.cpu() for key, it in step.state.network.state_dict().items()}

@@ -1,22 +1,27 @@
 """What can be shown of the GPU path without a GPU."""
 
+import pickle
+from unittest.mock import patch
+
 import pytest
 import torch
+from torch._dynamo.backends.distributed import DDPOptimizer
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
+from dist_ssl.compiling import Compiler
 from dist_ssl.distributed.collectives import Shares
+from dist_ssl.distributed.hardware import _cuda_switches
 from dist_ssl.distributed.world import World
 from dist_ssl.monitoring.health import projection_health
 from tests.rigs.jobs import on_ranks
 from tests.rigs.runs import METHODS
-from tests.rigs.steps import bare_step, random_batch
+from tests.rigs.steps import AWKWARD, QUICK_BACKEND, bare_step, random_batch, trained
 
-VIT = [
-    "model.backbone=timm/test_vit",
-    "views.size=32",
-    "model.args={drop_path_rate: 0.3, depth: 2}",
-]
+CPU = torch.device("cpu")
+EXACT = ["train.precision=fp64", "optim.name=sgd", "optim.lr=0.05"]
+VIT = ["model.backbone=timm/test_vit", "views.size=32"]
+VIT += ["model.args={drop_path_rate: 0.3, proj_drop_rate: 0.1, depth: 2}"]
 
 
 @pytest.mark.parametrize("extra", [[], ["train.chunk_size=5", *VIT]], ids=["whole", "chunked-vit"])
@@ -34,32 +39,62 @@ def test_a_step_on_meta_leaves_nothing_on_the_cpu_and_reads_nothing(method, extr
     )
 
 
-def check_compiled(world, settings, backend):
-    settings = [*settings, "train.precision=fp64", "optim.name=sgd"]
-    eager = bare_step(world, *settings)
-    expected = [eager(random_batch(eager)).loss for _ in range(3)]
-    compiled, counter = bare_step(world, *settings), CompileCounterWithBackend(backend)
-    compiled.compile(backend=counter, fullgraph=True, dynamic=False)
-    losses = [compiled(random_batch(compiled)).loss]
-    after_warmup = counter.frame_count
-    losses += [compiled(random_batch(compiled)).loss for _ in range(2)]
-    assert counter.frame_count == after_warmup >= 4
-    assert_close(
-        (losses, compiled.state.network.state_dict()),
-        (expected, eager.state.network.state_dict()),
-        rtol=0,
-        atol=1e-9,
-    )
+def collectives_so_far():
+    """Of all groups, in the order in which this rank launched them."""
+    entries = pickle.loads(torch._C._distributed_c10d._dump_fr_trace())["entries"]
+    return [(it["process_group"][0], it["profiling_name"], it["input_sizes"]) for it in entries]
+
+
+def compiled_run(world, settings, backend):
+    step, counter = bare_step(world, *settings, *EXACT), CompileCounterWithBackend(backend)
+    step.compiler, splitters = Compiler(backend=counter, fullgraph=True), []
+    split = DDPOptimizer.compile_fn
+    before = len(collectives_so_far())
+    with patch.object(
+        DDPOptimizer, "compile_fn", lambda *it: splitters.append(it[0]) or split(*it)
+    ):
+        trained(step, 1)
+    graphs = counter.frame_count
+    state = trained(step, 2)
+    assert counter.frame_count == graphs >= 5, "a later step compiled again"
+    parts = max((len(it.buckets) for it in splitters), default=0)
+    return state, collectives_so_far()[before:], parts, bool((step.chunks.counts == 0).any())
 
 
 @pytest.mark.parametrize(
-    ("ranks", "settings", "backend"),
-    [
-        (1, ["views.solarize=[0.5,0.5]"], "inductor"),
-        (2, ["method.name=mocov3", "train.chunk_size=8", "train.batch_size=16"], "aot_eager"),
-        (1, [*VIT, "method.temperature=0.01"], "aot_eager"),
-    ],
-    ids=["inductor", "batch-norm-over-ranks", "vit"],
+    ("ranks", "method", "backend"), [(2, "byol", "inductor"), (3, "mocov3", QUICK_BACKEND)]
 )
-def test_compiled_parts_have_no_breaks_no_recompiles_and_eager_results(ranks, settings, backend):
-    on_ranks(ranks, check_compiled, settings, backend)
+def test_compiled_ranks_equal_one_eager_process_and_keep_in_step(ranks, method, backend):
+    settings = [*METHODS[method], *AWKWARD]
+    expected = trained(bare_step(World(CPU), *settings, *EXACT), 3)
+    states, collectives, parts, idle = zip(
+        *on_ranks(ranks, compiled_run, settings, backend), strict=True
+    )
+    assert_close(states, [expected] * ranks, rtol=0, atol=1e-9)
+    assert len(collectives[0]) > 100 and all(it == collectives[0] for it in collectives)
+    assert min(parts) > 1 and any(idle)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["views.solarize=[0.5,0.5]", "method.focal_gamma=0.5", "method.temperature=0.01"],
+        [*METHODS["dino"], *VIT, "method.head_batch_norm=true"],
+        [*VIT, "method.name=tests.rigs.plugins:FillsInAndContrasts"],
+    ],
+    ids=["simclr", "dino", "own-passes"],
+)
+def test_one_compiled_rank_has_no_breaks_no_recompiles_and_eager_results(settings):
+    ((state, *_),) = on_ranks(1, compiled_run, settings, QUICK_BACKEND)
+    assert_close(state, trained(bare_step(World(CPU), *settings, *EXACT), 3), rtol=0, atol=1e-9)
+
+
+def test_only_a_run_in_bf16_may_use_tf32():
+    def allowed():
+        return torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
+
+    before = allowed()
+    for precision in ("fp32", "fp64", "bf16"):
+        with _cuda_switches(precision):
+            assert allowed() == (precision == "bf16",) * 2
+        assert allowed() == before

@@ -1,0 +1,178 @@
+"""Batch norm's mathematics for several views at once: one set of statistics for each view, over
+all ranks, in one collective each way and with no read by the host.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import _functional_collectives
+
+from dist_ssl.distributed.collectives import groups, world_size
+from dist_ssl.errors import UserError
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A pass has N rows for each view, one view after the other. The last of them may be padding.
+
+    Compiled code reads only `present`, so every rank traces the same graph, even one with no image.
+    """
+
+    views: int = 1
+    # (views, N): 1 for an image, 0 for padding. None if no rank has any padding in any chunk.
+    present: Tensor | None = None
+    # The sum of each row of `present`, for code that runs on the host.
+    counts: tuple[int, ...] = ()
+
+    def spans(self, length: int) -> list[tuple[slice, slice]]:
+        """For each view, its images and its padding among `length` rows.
+
+        Some models put several windows or tokens of an image into the batch.
+        """
+        each = length // self.views
+        filled = [each] * self.views
+        if self.present is not None:
+            filled = [count * each // self.present.shape[1] for count in self.counts]
+        return [
+            (slice(view * each, view * each + n), slice(view * each + n, (view + 1) * each))
+            for view, n in enumerate(filled)
+        ]
+
+
+def normalise(
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rows: Rows
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`(views * N, C, *)` to the same, and each view's mean and unbiased variance, `(views, C)`."""
+    dtype = torch.promote_types(input.dtype, torch.float32)
+    weight = input.new_ones(input.shape[1], dtype=dtype) if weight is None else weight
+    bias = torch.zeros_like(weight) if bias is None else bias
+    if input.numel() == rows.views * input.shape[1] and world_size() == 1 and not groups.are_muted:
+        raise UserError("Batch norm got a chunk of one image. Raise train.chunk_size.")
+    if torch.compiler.is_compiling() or input.is_meta:
+        return _in_plain_operations(input, weight, bias, eps, rows)
+    return _Normalise.apply(input, weight, bias, eps, rows.spans(len(input)))
+
+
+def _sums(mean: Tensor, variance: Tensor, count: Tensor) -> Tensor:
+    """Moments `(..., C)` of `(..., 1)` values each to float64 `(..., 2C + 1)`, which add up."""
+    mean = mean.double()
+    return torch.cat([mean, variance + mean * mean, torch.ones_like(count)], dim=-1) * count
+
+
+def _moments(sums: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """The inverse of `_sums`."""
+    count = sums[:, -1:].detach()
+    mean, square = (sums[:, :-1] / count).chunk(2, dim=1)
+    return mean.to(dtype), (square - mean * mean).clamp(min=0).to(dtype), count.to(dtype)
+
+
+def _unbiased(variance: Tensor, count: Tensor) -> Tensor:
+    return variance * (count / (count - 1).clamp(min=1))
+
+
+def _in_plain_operations(
+    input: Tensor, weight: Tensor, bias: Tensor, eps: float, rows: Rows
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For the compiler, which fuses these with their neighbours and derives the backward pass."""
+    values = input.to(weight.dtype).unflatten(0, (rows.views, -1))
+    space = list(range(3, values.dim()))
+    per_row = input[0, 0].numel()
+    if rows.present is None:
+        variance, mean = torch.var_mean(values, [1, *space], correction=0)
+        count = mean.new_full((rows.views, 1), values.shape[1] * per_row, dtype=torch.float64)
+        sums = _sums(mean, variance, count)
+    else:
+        variance, mean = torch.zeros_like(values), values
+        if space:
+            variance, mean = torch.var_mean(values, space, correction=0)
+        present = rows.present.repeat_interleave(values.shape[1] // rows.present.shape[1], dim=1)
+        sums = _sums(mean, variance, present[..., None].double() * per_row).sum(1)
+    if world_size() > 1:
+        group: Any = groups.batch_norm or dist.group.WORLD
+        sums = _functional_collectives.all_reduce(sums, "sum", group)
+    mean, variance, count = _moments(sums, values.dtype)
+    shape = (-1, 1, input.shape[1], *[1] * len(space))
+    scale = weight * (variance + eps).rsqrt()
+    output = (values - mean.view(shape)) * scale.view(shape) + bias.view(shape)
+    return output.flatten(0, 1).to(input.dtype), mean.detach(), _unbiased(variance, count).detach()
+
+
+def _affine(input: Tensor, *terms: Tensor, eps: float, out: Tensor) -> None:
+    """The stock layer's inference kernel. `terms` are its weight, bias, mean and variance."""
+    if len(input):
+        unused = terms[0].new_empty(0), terms[0].new_empty(0)
+        weight, bias, mean, variance = terms
+        torch.native_batch_norm(
+            input, weight, bias, mean, variance, False, 0.0, eps, out=(out, *unused)
+        )
+
+
+class _Normalise(torch.autograd.Function):
+    """Built from the stock layer's kernels. Like that layer, it saves only its input."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        eps: float,
+        spans: list[tuple[slice, slice]],
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        own = weight.new_zeros(2, len(spans), input.shape[1])
+        counts = weight.new_empty(len(spans), 1, dtype=torch.float64)
+        for view, (real, _) in enumerate(spans):
+            counts[view].fill_(input[real].numel() // input.shape[1])
+            if real.stop > real.start:
+                # The scratch buffers make the kernel answer in full precision.
+                scratch = weight.new_zeros(2, input.shape[1])
+                own[0, view], own[1, view] = torch.batch_norm_update_stats(
+                    input[real], scratch[0], scratch[1], 0.0
+                )
+        sums = _sums(own[0], own[1], counts)
+        ctx.is_shared = world_size() > 1
+        if ctx.is_shared:
+            dist.all_reduce(sums, group=groups.batch_norm)
+        mean, variance, count = _moments(sums, weight.dtype)
+        output = torch.empty_like(input)
+        for view, (real, padding) in enumerate(spans):
+            _affine(
+                input[real], weight, bias, mean[view], variance[view], eps=eps, out=output[real]
+            )
+            if padding.stop > padding.start:
+                output[padding].zero_()
+        ctx.save_for_backward(input, weight, mean, variance, count)
+        ctx.eps, ctx.spans = eps, spans
+        unbiased = _unbiased(variance, count)
+        ctx.mark_non_differentiable(mean, unbiased)
+        return output, mean, unbiased
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        input, weight, mean, variance, count = ctx.saved_tensors
+        eps, inverse_std = ctx.eps, (variance + ctx.eps).rsqrt()
+        sums, of_input = mean.new_zeros(2, *mean.shape), torch.empty_like(input)
+        for view, (real, padding) in enumerate(ctx.spans):
+            if padding.stop > padding.start:
+                of_input[padding].zero_()
+            if real.stop > real.start:
+                whole, sums[0, view], sums[1, view] = torch.ops.aten.native_batch_norm_backward(
+                    gradient[real], input[real], weight, None, None, mean[view], inverse_std[view],
+                    True, eps, [not ctx.is_shared, True, True],
+                )  # fmt: skip
+                if not ctx.is_shared:
+                    of_input[real] = whole
+        of_weight, of_bias = sums.sum(1)
+        if ctx.is_shared:
+            dist.all_reduce(sums, group=groups.batch_norm)
+            # weight / std * (gradient - mean(gradient) - normalised * mean(gradient * normalised))
+            (slope, shift), zero = sums.div_(-count), torch.zeros_like(weight)
+            for view, (real, _) in enumerate(ctx.spans):
+                part, moments = of_input[real], (mean[view], variance[view])
+                _affine(input[real], slope[view], shift[view], *moments, eps=eps, out=part)
+                part.add_(gradient[real])
+                _affine(part, weight, zero, zero, variance[view], eps=eps, out=part)
+        return of_input, of_weight, of_bias, None, None

@@ -1,0 +1,41 @@
+"""Mistakes that show at a glance, before any data is indexed or a model is fetched."""
+
+import glob
+import os
+
+import torch
+
+from dist_ssl.config.fields import is_url, names_a_class
+from dist_ssl.config.schema import Config
+from dist_ssl.distributed.world import World
+from dist_ssl.errors import UserError
+from dist_ssl.models.backbones import BackboneSpec, build_backbone
+from dist_ssl.models.own_module import is_object_name
+
+
+def check_launch(config: Config, world: World, *, has_own_data: bool = False) -> None:
+    if bool(config.data.train) == has_own_data:
+        both = "Give either dataset= or data.train, and not both."
+        none = "data.train is not set. Add data.train=PATH: a folder of images or shards, or a URL."
+        raise UserError(both if has_own_data else none).on_all_ranks()
+    if config.train.batch_size < world.size:
+        raise UserError(
+            f"train.batch_size counts the images of all ranks, and {config.train.batch_size} is "
+            f"fewer than the {world.size} ranks. Raise it, or start fewer."
+        ).on_all_ranks()
+
+
+def check_new_run(config: Config) -> None:
+    """For a run that has no checkpoint to go by."""
+    model, scored = config.model, config.eval
+    paths = {"model.init": [model.init] if model.init != "pretrained" else None}
+    if scored.every_epochs and (scored.train or scored.test):
+        if not (scored.train and scored.test):
+            raise UserError("Scoring needs labelled data in both eval.train and eval.test.")
+        paths |= {"eval.train": [*scored.train], "eval.test": [*scored.test]}
+    for key, path in [(name, it) for name, some in paths.items() for it in some or () if it]:
+        if not (os.path.exists(path) or is_url(path) or glob.has_magic(path) or "{" in path):
+            raise UserError(f"{key}: {path} does not exist.")
+    if not (names_a_class(model.backbone) or is_object_name(model.backbone)):
+        with torch.device("meta"):
+            build_backbone(BackboneSpec(model.backbone, config.views.size, model.args))

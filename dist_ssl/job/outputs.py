@@ -1,0 +1,145 @@
+"""All that a launch writes: status, rows, pictures, checkpoints and the final backbone."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Self
+
+from dist_ssl.config import text
+from dist_ssl.config.schema import Config
+from dist_ssl.errors import Failure
+from dist_ssl.files import remove_partial_files
+from dist_ssl.job.origin import Origin, find_origin
+from dist_ssl.models.weights import Weights, host_copy
+from dist_ssl.monitoring.gallery import GALLERY
+from dist_ssl.processes.background import Background, finished
+from dist_ssl.processes.ranks import Ranks
+from dist_ssl.reporting.reporter import Reporter
+from dist_ssl.reporting.tracker import choose_run_id
+from dist_ssl.runs import checkpoints, folder
+from dist_ssl.runs.metrics import Row
+from dist_ssl.runs.status import Owner
+from dist_ssl.runs.store import Store
+from dist_ssl.trained.export import write_safetensors
+from dist_ssl.training.state import Snapshot, State
+
+
+class Outputs:
+    """The first rank claims the folder and writes. On the others, no call does anything.
+
+    None is a collective. A row that cannot be written is a fault for the next vote.
+    """
+
+    def __init__(self, config: Config, ranks: Ranks) -> None:
+        assert config.run_dir
+        self.config, self.ranks, self.run_dir = config, ranks, Path(config.run_dir)
+        self._owner: Owner | None = None
+        self._reporter: Reporter | None = None
+        self._stack = ExitStack()
+        self._step = 0
+        self._saved_step: int | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    @property
+    def store(self) -> Store:
+        return self._owner.store if self._owner else Store(self.run_dir)
+
+    def claim(self, newest_on_any_node: int) -> Origin:
+        """For the first rank."""
+        self._owner = owner = self._stack.enter_context(folder.claim(self.run_dir))
+        origin = find_origin(self.config, owner, newest_on_any_node)
+        self._run_id = choose_run_id(owner.previous.get("wandb_id"))
+        # A resume leaves the folder as it is until its settings and data have passed the checks.
+        if not origin.resumes:
+            owner.begin(step=0, total_steps=None, world_size=self.ranks.size, wandb_id=self._run_id)
+            checkpoints.check_can_save(owner.store)
+        return origin
+
+    def begin(self, step: int, total_steps: int, *, resumes: bool) -> int | None:
+        """Return the last step that an earlier launch evaluated."""
+        if not (owner := self._owner):
+            return None
+        self._step, self._saved_step = step, step if resumes else None
+        owner.begin(
+            step=step,
+            total_steps=total_steps,
+            world_size=self.ranks.size,
+            wandb_id=self._run_id,
+            checkpoint_step=self._saved_step,
+        )
+        remove_partial_files(self.run_dir)
+        owner.store.put(folder.CONFIG, text.dump(self.config.saved()))
+        if resumes:
+            checkpoints.check_can_save(owner.store)
+        else:
+            owner.store.remove(GALLERY)
+        self._reporter = Reporter(
+            owner.store, self.config, total_steps, self._saved_step, self._run_id
+        )
+        self._stack.callback(self._reporter.close)
+        return self._reporter.last_evaluated
+
+    def reached(self, step: int) -> None:
+        self._step = step
+        if self._owner:
+            self._owner.note(step=step)
+
+    def log(self, row: Row, steps_per_s: float | None = None) -> None:
+        if not (self._owner and self._reporter):
+            return
+        if steps_per_s:
+            self._owner.update(steps_per_s=steps_per_s)
+        try:
+            self._owner.check_still_owner()
+            self._reporter.log(row)
+        except Failure as fault:
+            self.ranks.faults.append(fault)
+        except OSError as error:
+            self.ranks.faults.append(Failure(f"Cannot write to {self.run_dir}: {error.strerror}."))
+
+    def picture(self, kind: str, file_name: str, draw: Callable[[], bytes]) -> None:
+        if self._reporter and self.config.log.pictures:
+            with self._reporter.guard(f"Drawing the {kind}"):
+                self._reporter.picture(kind, file_name, draw(), self._step)
+
+    def warn(self, title: str, advice: str) -> None:
+        if self._reporter:
+            self._reporter.warn(title, advice)
+
+    def save(self, step: int, snapshot: Callable[[], Snapshot], milestone: bool) -> Future[None]:
+        """Take the snapshot now, unless this step is saved, and write it in the background."""
+        owner, reporter = self._owner, self._reporter
+        if not (owner and reporter) or step == self._saved_step:
+            return finished(None)
+        self._saved_step, taken = step, snapshot()
+
+        def write() -> None:
+            taken.check_finite()
+            # A resume relies on the rows up to its step being there.
+            reporter.metrics.sync()
+            files, keep = (taken.documents, taken.tensors), self.config.checkpoint.keep
+            checkpoints.write(owner.store, step, *files, milestone=milestone, keep=keep)
+            owner.update(checkpoint_step=step)
+
+        return Background(write)
+
+    def write_backbone(self, state: State) -> None:
+        if self._owner:
+            self._owner.check_still_owner()
+            weights = Weights(host_copy(state.network.evaluated), state.spec, self.config.eval.fit)
+            write_safetensors(weights, self.run_dir / folder.BACKBONE)
+
+    def end(self, state: str, error: str | None = None) -> None:
+        if not (self._owner and self._owner.has_begun):
+            return
+        if self._reporter and not self._owner.was_displaced():
+            self._reporter.write_last_report(state, self._step, error)
+        self._owner.end(state, error)
+        if self._reporter:
+            self._reporter.finish_tracking(state)

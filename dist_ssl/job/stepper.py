@@ -1,0 +1,46 @@
+"""Takes a step so that a stop signal, a rank that compiles or one out of memory hangs nobody."""
+
+from dist_ssl.console import say
+from dist_ssl.distributed.hardware import is_out_of_memory
+from dist_ssl.distributed.world import World
+from dist_ssl.job.fitting import Fit
+from dist_ssl.loading.loader import Batch
+from dist_ssl.training.step import Result, Step
+
+# torchrun kills a rank 30 s after a stop signal, and saving needs some of that.
+_SECONDS_TO_END_A_STEP = 5.0
+
+
+class Stepper:
+    def __init__(self, step: Step, fit: Fit, world: World) -> None:
+        self._step, self._fit, self._world = step, fit, world
+        self._is_proven = fit.is_sure
+        self._lookout = world.lookout()
+
+    @property
+    def may_be_called_off(self) -> bool:
+        """Whether the next step runs beside the votes. A stop then leaves no state to save."""
+        return self._step.compiles_next or not self._is_proven
+
+    def __call__(self, batch: Batch) -> Result:
+        """A collective."""
+        if not self.may_be_called_off:
+            return self._take(batch, heeds_stops=True)
+        if self._step.compiles_next:
+            say("Compiling. With a cold cache, this takes some minutes.")
+        result = self._world.together(lambda: self._take(batch, heeds_stops=False))
+        self._is_proven = True
+        return result
+
+    def _take(self, batch: Batch, *, heeds_stops: bool) -> Result:
+        try:
+            return self._step(batch, self._heed_stop) if heeds_stops else self._step(batch)
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise self._fit.out_of_memory() from None
+            raise
+
+    def _heed_stop(self) -> None:
+        if self._lookout.saw_trouble():
+            self._world.vote(stop_after=_SECONDS_TO_END_A_STEP)
+        self._lookout.cast(self._world.stop.older_than(_SECONDS_TO_END_A_STEP))

@@ -1,0 +1,163 @@
+"""One interface over torchvision's, timm's and users' backbones, as a method calls them."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from dist_ssl.compiling import fused
+from dist_ssl.distributed.batch_norm import Pass, spread_batch_norm
+from dist_ssl.distributed.normalising import Rows
+from dist_ssl.models.blocks import block_depths
+from dist_ssl.models.draws import KeyedDraws, draw_depth_per_sample, keyed_uniform
+from dist_ssl.models.habits import Habits
+from dist_ssl.models.tokens import Features, Mask, Reader, pooled_only, token_reader
+
+_TEACHERS_KEYS, _METHODS_KEYS = 0x5BD1E995, 0x1B873593
+
+
+@dataclass(frozen=True)
+class Crops:
+    """This rank's part of a chunk, for the V views of one size: N rows of each in turn.
+
+    Some rows may be padding. Treat them like the others; the step drops them.
+    """
+
+    images: Tensor  # (V * N, C, S, S), normalised
+    samples: Tensor  # (V * N,): each image's number in the data set
+    labels: Tensor  # (V * N,): -1 where there is none, or the method does not take labels
+    keys: Tensor  # (V * N,): 32 bits that follow from the seed, the epoch, the sample and the view
+    depth_draws: Tensor  # (V * N, layers)
+    rows: Rows
+    # For each view, a seed for the generator: a second pass must draw what the first did.
+    seeds: tuple[int, ...]
+
+    def split(self, values: Tensor) -> list[Tensor]:
+        """`(V * N, ...)` to `(N, ...)` for each view."""
+        return list(values.chunk(self.rows.views))
+
+    def uniform(self, count: int, draw: int = 0) -> Tensor:
+        """`(V * N, count)` values between 0 and 1, the same on any layout. Number each `draw`."""
+        return keyed_uniform(self.keys ^ _METHODS_KEYS, draw, count)
+
+    def views(self, start: int, stop: int, length: int | None = None) -> "Crops":
+        """Some of the views. `length` cuts a single view to its first rows."""
+        each, present = len(self.images) // self.rows.views, self.rows.present
+        part = slice(start * each, stop * each if length is None else start * each + length)
+        rows = Rows(
+            stop - start,
+            None if present is None else present[start:stop, :length],
+            self.rows.counts[start:stop],
+        )
+        tensors = (self.images, self.samples, self.labels, self.keys, self.depth_draws)
+        images, samples, labels, keys, depth_draws = (it[part] for it in tensors)
+        return Crops(images, samples, labels, keys, depth_draws, rows, self.seeds[start:stop])
+
+
+class Backbone:
+    """Takes `module` over: its batch norm comes to span the ranks, and its draws to follow the
+    sample. Its weights keep their names.
+
+    Without `keys_draws`, as in a run that began in format version 1, dropout takes the generator.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        habits: Habits,
+        seed: Callable[[int], None],
+        *,
+        keys_draws: bool = True,
+        is_teacher: bool = False,
+    ) -> None:
+        self.module, self.is_teacher, self.is_frozen = module, is_teacher, is_teacher
+        self._seed, self._current = seed, Pass()
+        # One column of draws cannot serve two branches. There, the stock layer's draws are keyed.
+        keeps_stock_depth = habits.repeats_depth and keys_draws and not is_teacher
+        self.depth_draws = 0 if keeps_stock_depth else draw_depth_per_sample(module, self._current)
+        draws = habits.draws or keeps_stock_depth
+        # Layers that run again in the backward pass do so out of our reach.
+        self._is_keyed = draws and keys_draws and not habits.recomputes
+        self.takes_generator = draws and not self._is_keyed
+        spread_batch_norm(module, self._current)
+        self._batch_norms = [it for it in module.modules() if isinstance(it, _BatchNorm)]
+
+    @property
+    def has_batch_norm(self) -> bool:
+        return bool(self._batch_norms)
+
+    def blocks(self) -> list[list[nn.Parameter]]:
+        """The parameters of each block, from the first to the last."""
+        depths = block_depths(self.module)
+        return [
+            [it for name, it in self.module.named_parameters() if depths[name] == depth]
+            for depth in sorted(set(depths.values()), reverse=True)
+        ]
+
+    def set_mode(self, frozen: bool, fixed_statistics: bool) -> None:
+        """Called at every step, since evaluation switches modes too."""
+        self.is_frozen = frozen or self.is_teacher
+        if self.module.training == frozen:
+            self.module.train(not frozen)
+        for norm in self._batch_norms if fixed_statistics else ():
+            norm.training = False
+
+    def __call__(
+        self,
+        crops: Crops,
+        *,
+        keep: Tensor | None = None,
+        mask: Mask | None = None,
+        tokens: bool = False,
+    ) -> Features:
+        """All the views in one pass. A collective, and so is its backward pass.
+
+        `keep` is `(V * N, K)`: the only patches that a ViT is given. With it or `mask`, or on
+        request, the result has tokens.
+        """
+        hides = keep is not None or mask is not None
+        read = token_reader(self.module, hides_patches=hides) if tokens or hides else pooled_only
+        with torch.no_grad() if self.is_frozen else nullcontext():
+            if not self.takes_generator or read is not pooled_only:
+                return self._pass(read, crops, keep, mask)
+            # The generator's numbers follow the shape of a pass, so each view has its own.
+            each, parts = len(crops.images) // crops.rows.views, []
+            for view, count in enumerate(crops.rows.counts):
+                pooled = self._pass(read, crops.views(view, view + 1, max(1, count))).pooled
+                parts.append(F.pad(pooled, (0, 0, 0, each - len(pooled))))
+            return Features(torch.cat(parts))
+
+    def _pass(
+        self, read: Reader, crops: Crops, keep: Tensor | None = None, mask: Mask | None = None
+    ) -> Features:
+        depth_draws = crops.depth_draws if self.depth_draws and not self.is_teacher else None
+        enter = partial(self._enter, crops.rows, depth_draws)
+        enter()
+        self._seed(crops.seeds[0])
+        keys = crops.keys ^ _TEACHERS_KEYS * self.is_teacher if self._is_keyed else None
+        features = _run(read, self.module, crops.images, keys, keep, mask)
+        for output in features:
+            if output is not None and output.requires_grad:
+                output.register_hook(enter)  # For layers that run again in the backward pass.
+        return features
+
+    def _enter(self, rows: Rows, depth_draws: Tensor | None, _: Tensor | None = None) -> None:
+        self._current.rows, self._current.depth_draws = rows, depth_draws
+
+
+@fused
+def _run(
+    read: Reader,
+    module: nn.Module,
+    images: Tensor,
+    keys: Tensor | None,
+    keep: Tensor | None,
+    mask: Mask | None,
+) -> Features:
+    with nullcontext() if keys is None else KeyedDraws(keys):
+        return read(module, images, keep, mask)

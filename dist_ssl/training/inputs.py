@@ -1,0 +1,77 @@
+"""A batch's way from pixels on the host to augmented chunks on the device."""
+
+from collections.abc import Callable
+from itertools import groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dist_ssl.compiling import fused
+from dist_ssl.distributed.hardware import Hardware
+from dist_ssl.distributed.normalising import Rows
+from dist_ssl.loading.loader import Batch
+from dist_ssl.methods.base import Chunk
+from dist_ssl.models.adapter import Crops
+from dist_ssl.randomness import Purpose, mix, uniforms
+from dist_ssl.training.chunks import Chunks
+from dist_ssl.training.state import State
+from dist_ssl.views.colour import PARAMETERS, Augment, Normalise, draw_parameters
+
+
+class Inputs:
+    def __init__(self, state: State, chunks: Chunks, hardware: Hardware) -> None:
+        self.views = views = state.config.views
+        self.chunks, self.hardware = chunks, hardware
+        self.depth_draws = state.network.adapted.student.depth_draws
+        normalise = Normalise(state.spec.mean, state.spec.std, hardware.device, hardware.dtype)
+        self.augment = Augment(views, normalise)
+        numbers = range(len(views.sizes))
+        self._by_size = [list(alike) for _, alike in groupby(numbers, views.sizes.__getitem__)]
+        # (chunks, views, length): each row's place among the draws of all views, and its presence.
+        firsts = np.array(numbers)[:, None, None] * chunks.rows.shape[1]
+        self._places, self._present = (
+            torch.from_numpy(it.swapaxes(0, 1).copy()).to(hardware.device)
+            for it in (chunks.places + firsts, chunks.present)
+        )
+
+    def of(self, batch: Batch, step: int) -> Callable[[int], Chunk]:
+        """Send the batch's draws to the device. The result sends and augments one chunk."""
+        floats, wholes = map(self.hardware.upload, self._draws(batch))
+
+        def crops(views: list[int], number: int) -> Crops:
+            part, chunks = slice(views[0], views[-1] + 1), self.chunks
+            places = self._places[number, part].flatten()
+            own = floats[places]
+            with torch.no_grad():
+                pixels = [self._pixels(batch.pixels[it], chunks.places[it, number]) for it in views]
+                images = _augmented(self.augment, pixels, own[:, :PARAMETERS])
+            present = self._present[number, part] if chunks.has_padding else None
+            rows = Rows(len(views), present, tuple(chunks.counts[part, number].tolist()))
+            first_seeds = batch.plan.seeds[chunks.places[part, number, 0], views]
+            seeds = tuple(mix(first_seeds, Purpose.PASS, step).tolist())
+            samples, labels, keys = wholes[:, places]
+            return Crops(images, samples, labels, keys, own[:, PARAMETERS:], rows, seeds)
+
+        return lambda number: Chunk([crops(views, number) for views in self._by_size])
+
+    def _draws(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """`(views * share, n)` for colour and depth; `(3, views * share)` samples, labels, keys."""
+        seeds = batch.plan.seeds.T
+        colours = np.vstack([draw_parameters(self.views, *view) for view in enumerate(seeds)])
+        floats = np.hstack([colours, uniforms(seeds.ravel(), Purpose.DEPTH, self.depth_draws)])
+        labels = [-1 if it.label is None else it.label for it in batch.abouts]
+        keys = (mix(seeds.ravel(), Purpose.LAYERS) >> np.uint64(32)).astype(np.int64)
+        wholes = np.vstack([np.tile([batch.plan.indices, labels], len(seeds)), keys])
+        return torch.from_numpy(floats).to(self.hardware.dtype), torch.from_numpy(wholes)
+
+    def _pixels(self, pixels: Tensor, places: np.ndarray) -> Tensor:
+        if not self.chunks.is_whole_share:
+            staged = self.hardware.host_pixels((len(places), *pixels.shape[1:]))
+            pixels = torch.index_select(pixels, 0, torch.from_numpy(places), out=staged)
+        return self.hardware.upload(pixels)
+
+
+@fused
+def _augmented(augment: Augment, pixels: list[Tensor], parameters: Tensor) -> Tensor:
+    return augment(torch.cat(pixels), parameters)

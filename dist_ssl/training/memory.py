@@ -1,0 +1,107 @@
+"""Finds chunks that fit, by rehearsing one: on this rank alone, uncompiled, changing nothing."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from dist_ssl.distributed.collectives import Shares, groups
+from dist_ssl.distributed.hardware import Hardware, is_out_of_memory
+from dist_ssl.errors import UserError
+from dist_ssl.loading.loader import Batch, Plan
+from dist_ssl.loading.reading import About
+from dist_ssl.methods.base import Clock, Encoded
+from dist_ssl.models.buffers import Buffers
+from dist_ssl.training.chunks import Chunks
+from dist_ssl.training.inputs import Inputs
+from dist_ssl.training.passes import Passes
+from dist_ssl.training.state import State
+
+# Of the node's memory, for the activations of CPU ranks. Past its end, Linux kills with no word.
+_SHARE_OF_HOST_MEMORY = 1 / 3
+
+
+def fits(state: State, chunks: Chunks, clock: Clock, hardware: Hardware, node_ranks: int) -> bool:
+    with ExitStack() as stack:
+        stack.enter_context(groups.muted())
+        stack.callback(Buffers(state.network).save())
+        stack.callback(state.network.zero_grad)
+        stack.enter_context(nullcontext() if hardware.is_cuda else _host_limit(node_ranks))
+        try:
+            _rehearse(state, chunks, clock, hardware)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            return False
+    return True
+
+
+def _rehearse(state: State, real: Chunks, clock: Clock, hardware: Hardware) -> None:
+    """One chunk's passes, then the heads and the loss on as many rows as this rank's share."""
+    network, sizes = state.network, state.config.views.sizes
+    length, share = max(2, real.length), max(2, *real.shares.counts)
+    trained = sum(it.nbytes for it in network.parameters() if it.requires_grad)
+    # The optimizer's moments, if they are not there yet, and DDP's buckets.
+    copies = 2 * (not state.optimizer.state) + (len(real.shares.counts) > 1)
+    ballast = torch.empty(copies * trained, dtype=torch.uint8, device=hardware.device)
+    batch = Batch(
+        Plan(np.arange(length), np.arange(length * len(sizes)).reshape(length, -1)),
+        [hardware.host_pixels((length, size, size, 3)).zero_() for size in sizes],
+        [About("", label=0)] * length,
+    )
+    chunks = Chunks(Shares((length,), 0), 1, len(sizes), apart=False)
+    chunk = Inputs(state, chunks, hardware).of(batch, 0)
+    clock = replace(clock, shares=Shares((share,), 0))
+    passes = Passes(network.method, network.adapted, chunks, chunk, clock, hardware)
+    network.set_mode(frozen=False)
+    with _refusing_batch_norm(network.method):
+        encoded = passes.encode(0)
+    if passes.spans_chunks:
+        rows = torch.arange(share, device=hardware.device) % length
+        loss = passes.loss(Encoded(*([it[rows] for it in part] for part in encoded)))[0]
+    else:
+        loss = passes.loss_of_images(encoded)
+    loss.backward()
+    del ballast
+
+
+def _host_limit(node_ranks: int) -> AbstractContextManager[Any]:
+    """By all of the memory and not what is free, so that each launch on a machine chooses alike."""
+    quota = Path("/sys/fs/cgroup/memory.max")
+    limits = [psutil.virtual_memory().total, quota.read_text().strip() if quota.exists() else "max"]
+    room = min(int(it) for it in limits if it != "max") * _SHARE_OF_HOST_MEMORY / node_ranks
+    seen: set[int] = set()
+
+    def count(tensor: Tensor) -> Tensor:
+        nonlocal room
+        if tensor.data_ptr() not in seen:
+            seen.add(tensor.data_ptr())
+            room -= tensor.nbytes
+        if room < 0:
+            raise torch.OutOfMemoryError
+        return tensor.detach()
+
+    return torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor)
+
+
+@contextmanager
+def _refusing_batch_norm(method: nn.Module) -> Iterator[None]:
+    def refuse(layer: nn.Module, _: Any) -> None:
+        if layer.training:
+            raise UserError(
+                f"{type(method).__name__}.encode runs a head with batch norm, whose statistics "
+                "would follow the layout. Use layer norm there, or run that head in forward."
+            )
+
+    with ExitStack() as stack:
+        for layer in method.modules():
+            if isinstance(layer, _BatchNorm):
+                stack.enter_context(layer.register_forward_pre_hook(refuse))
+        yield

@@ -1,0 +1,123 @@
+"""A run's backbone, heads and teacher, built from its config."""
+
+import copy
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from dist_ssl.config.schema import Config
+from dist_ssl.distributed.batch_norm import Pass, spread_batch_norm
+from dist_ssl.distributed.hardware import Hardware, is_out_of_memory
+from dist_ssl.errors import UserError
+from dist_ssl.methods import build_method
+from dist_ssl.methods.base import Method, Networks
+from dist_ssl.models.adapter import Backbone
+from dist_ssl.models.backbones import BackboneSpec, build_backbone, feature_width
+from dist_ssl.models.habits import observe
+from dist_ssl.models.heads import fuse_heads
+from dist_ssl.models.weights import Weights
+from dist_ssl.runs import checkpoints
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """What a network is made from, beside the config."""
+
+    spec: BackboneSpec
+    weights: Weights | None = None
+    # The user's own module, which is copied.
+    module: nn.Module | None = None
+    # The format version in which the run began. It keeps that release's draws and layer decay.
+    began_in: int = checkpoints.VERSION
+
+
+class Network(nn.Module):
+    """Its state dict is a checkpoint's model. `adapted` is how a method sees the backbones."""
+
+    def __init__(self, config: Config, blueprint: Blueprint, hardware: Hardware) -> None:
+        super().__init__()
+        hardware.seed(config.seed)
+        sizes, name = config.views.sizes, blueprint.spec.name
+        self.backbone = _backbone(config, blueprint)
+        self.method = _method(config, feature_width(self.backbone, name, sizes), blueprint.began_in)
+        self.teacher: nn.Module | None = None
+        if self.method.teacher_momentum is not None:
+            self.teacher = copy.deepcopy(self.backbone).requires_grad_(False)
+        habits = observe(self.backbone, torch.zeros(2, 3, min(sizes), min(sizes)))
+        student, teacher = (
+            None
+            if module is None
+            else Backbone(
+                module,
+                habits,
+                hardware.seed,
+                keys_draws=blueprint.began_in > 1,
+                is_teacher=module is self.teacher,
+            )
+            for module in (self.backbone, self.teacher)
+        )
+        assert student
+        self.adapted = Networks(student, teacher)
+        self._fixes_statistics = config.model.freeze_batch_norm
+        spread_batch_norm(self.method, Pass())
+        fuse_heads(self.method)
+        self.to(hardware.device, hardware.dtype)
+        for parameter in self.parameters():
+            if parameter.dim() == 4:
+                parameter.data = parameter.data.to(memory_format=torch.channels_last)
+
+    @property
+    def evaluated_name(self) -> str:
+        return (
+            "teacher" if self.method.evaluates_teacher and self.teacher is not None else "backbone"
+        )
+
+    @property
+    def evaluated(self) -> nn.Module:
+        return self.get_submodule(self.evaluated_name)
+
+    @property
+    def depends_on_chunks(self) -> bool:
+        """Whether an image's chunk-mates change more than rounding."""
+        student = self.adapted.student
+        return (student.has_batch_norm and not self._fixes_statistics) or student.takes_generator
+
+    def set_mode(self, *, frozen: bool) -> None:
+        for backbone in filter(None, self.adapted):
+            backbone.set_mode(frozen, self._fixes_statistics)
+
+
+def _backbone(config: Config, blueprint: Blueprint) -> nn.Module:
+    if blueprint.module is None:
+        backbone = build_backbone(blueprint.spec, several_sizes=len(set(config.views.sizes)) > 1)
+    else:
+        backbone = copy.deepcopy(blueprint.module).to("cpu", torch.float32).train()
+    if blueprint.weights:
+        blueprint.weights.load_into(backbone, str(config.model.init), config.model.init_prefix)
+    if config.model.freeze_patch_embedding:
+        if not isinstance(embedding := getattr(backbone, "patch_embed", None), nn.Module):
+            name = blueprint.spec.name
+            raise UserError(f"model.freeze_patch_embedding: {name} has no patch_embed.")
+        embedding.requires_grad_(False)
+    return backbone
+
+
+def _method(config: Config, feature_dim: int, began_in: int) -> Method:
+    name = config.method.name
+    try:
+        method = build_method(config.method, feature_dim)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UserError(
+            f"The heads of {name} do not fit in memory. Lower method.hidden_dim or method.out_dim."
+        ) from None
+    if config.views.small_crops and not method.takes_small_crops:
+        raise UserError(f"{name} takes two views. Set views.small_crops=0.")
+    if method.followers and method.teacher_momentum is None and began_in > 1:
+        raise UserError(
+            f"{name} calls follower_of, but has no teacher_momentum, so the copy would never move. "
+            "Call super().__init__(teacher_momentum=0.99)."
+        )
+    return method
