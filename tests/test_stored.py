@@ -1,7 +1,8 @@
 """What users stored with each format version still opens, and goes on as the same run.
 
-`stored/1` has shards with their manifest, a run paused at step 3, and the weights that the same
-run had at its end. Never make it again: add a folder for a new version.
+Each folder of `stored/` has a run paused at step 3, and the weights that the same run had at its
+end, both written by the release of that version. Those without shards of their own use `1/shards`.
+Never make one again: add a folder for a new version.
 """
 
 import shutil
@@ -21,8 +22,11 @@ from tests.rigs.plugins import Small
 def test_a_stored_run_resumes_to_the_same_end(tmp_path, stored):
     run = shutil.copytree(stored / "run", tmp_path / "run")
     assert "paused" in Job("status", run).succeeds().stdout
-    job = Job("train", run / "config.yaml", f"run_dir={run}", f"data.train={stored}/shards")
-    assert "Resuming" in job.succeeds().stderr
+    shards = stored / "shards" if (stored / "shards").exists() else stored.with_name("1") / "shards"
+    command = ["train", stored / "run/config.yaml", f"run_dir={run}", f"data.train={shards}"]
+    # The second launch starts from a checkpoint in today's format.
+    for pause in ("train.stop_at_step=5", "train.stop_at_step=null"):
+        assert "Resuming" in Job(*command, pause).succeeds().stderr
     ours, theirs = (
         load_backbone(it, backbone=Small().double())[0]
         for it in (run, stored / "final.safetensors")
