@@ -1,28 +1,103 @@
-"""Run by `make gpu-check`."""
+"""Run by `make gpu-check`. The most telling checks come first."""
 
-import copy
 import json
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 from dist_ssl import losses
-from dist_ssl.distributed.batch_norm import Turn, spread_batch_norm
+from dist_ssl.config.schema import Train
+from dist_ssl.distributed import collectives, normalising, reducer
+from dist_ssl.distributed.collectives import groups
+from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import World
-from dist_ssl.models.backbones import ConvNet
 from tests import dense
 from tests.rigs.jobs import Job, column, on_ranks
 from tests.rigs.runs import METHODS, assert_same_state, train
-from tests.rigs.steps import bare_step, random_batch
+from tests.rigs.steps import AWKWARD, bare_step, random_batch, trained
 
 pytestmark = pytest.mark.cuda
+NCCL_ORDER = {"NCCL_LAUNCH_ORDER_IMPLICIT": "1"}
 EXACT = ["train.precision=fp64", "train.compile=false", "train.chunk_size=5"]
 
 
 @pytest.fixture(autouse=True)
 def needs_a_gpu():
     assert torch.cuda.is_available(), "these tests need a GPU"
+
+
+def as_one_of_several_ranks(world, settings):
+    """A group of one over NCCL, which the code takes for two: DDP, batch norm's collectives and
+    the compiler then work together as they do on many GPUs, and every sum is this rank's own.
+    """
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    groups.device, groups.batch_norm = dist.group.WORLD, dist.new_group()
+    for module in (collectives, normalising, reducer):
+        module.world_size = lambda: 2
+    step = bare_step(world, *settings, "train.compile=true")
+    assert isinstance(step.reducer.runner, DistributedDataParallel)
+    with step.hardware.tuned():
+        state = trained(step)
+        torch.cuda.set_sync_debug_mode("error")
+        result = step(random_batch(step))
+        torch.cuda.set_sync_debug_mode("default")
+    return state, result.loss.item()
+
+
+def one_eager_process(settings):
+    step = bare_step(World(torch.device("cpu")), *settings)
+    return trained(step), step(random_batch(step)).loss.item()
+
+
+def test_the_many_rank_path_equals_one_eager_process():
+    """With padding, chunks, a teacher and dropout, on a model whose graph DDP splits."""
+    settings = [
+        *METHODS["byol"],
+        *AWKWARD,
+        "train.precision=fp64",
+        "optim.name=sgd",
+        "optim.lr=0.05",
+    ]
+    (found,) = on_ranks(1, as_one_of_several_ranks, settings, env=NCCL_ORDER)
+    assert_close(found, one_eager_process(settings), rtol=0, atol=1e-7)
+
+
+def test_the_many_rank_path_at_the_default_precision():
+    settings = ["model.backbone=resnet18", "views.size=64", "train.batch_size=64", "optim.lr=1e-5"]
+    ((_, loss),) = on_ranks(
+        1, as_one_of_several_ranks, [*settings, "train.precision=auto"], env=NCCL_ORDER
+    )
+    assert loss == pytest.approx(one_eager_process(settings)[1], rel=0.05)
+
+
+def test_the_default_path_from_training_to_scores(tmp_path, photos, test_photos):
+    labelled = [f"eval.train={photos}", f"eval.test={test_photos}"]
+    train(
+        tmp_path, photos, *labelled, "train.precision=auto", "data.workers=2", "train.steps=60"
+    ).succeeds()
+    loss = column(tmp_path, "loss")
+    assert sum(loss[-10:]) < sum(loss[:10]) and column(tmp_path, "device_memory_gb")
+    assert json.loads(Job("eval", tmp_path).succeeds().stdout)["linear_top1"] > 50
+
+
+def test_a_batch_that_does_not_fit_goes_on_in_chunks(tmp_path, shards):
+    settings = ["model.backbone=resnet50", "model.freeze_batch_norm=true", "views.size=1024"]
+    settings += [
+        "train.batch_size=60",
+        "train.steps=2",
+        "train.compile=false",
+        "eval.every_epochs=0",
+    ]
+    assert "To fit in memory" in train(tmp_path, shards, *settings).succeeds().stderr
+
+
+def test_fp32_is_not_tf32():
+    rows = torch.randn(512, 512, device="cuda")
+    with Hardware(Train(precision="fp32"), rows.device).tuned():
+        assert_close((rows @ rows).double(), rows.double() @ rows.double(), rtol=0, atol=1e-3)
 
 
 def test_the_loss_over_several_tiles():
@@ -63,36 +138,3 @@ def test_a_step_never_waits_for_the_device(method):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert result.loss.isfinite()
-
-
-def check_batch_norm_over_nccl(world):
-    torch.distributed.init_process_group(
-        "nccl", store=torch.distributed.HashStore(), rank=0, world_size=1
-    )
-    stock = ConvNet().cuda().to(memory_format=torch.channels_last)
-    ours = copy.deepcopy(stock)
-    spread_batch_norm(ours, Turn())
-    images = torch.randn(32, 3, 32, 32, device="cuda")
-    for run in (ours, torch.compile(ours, fullgraph=True)):
-        with torch.autocast("cuda", torch.bfloat16):
-            results = [model(images).float().square().mean() for model in (run, stock)]
-        gradients = [
-            torch.autograd.grad(it, model[0].weight)[0]
-            for it, model in zip(results, (ours, stock), strict=True)
-        ]
-        assert (gradients[0] - gradients[1]).norm() < 0.1 * gradients[1].norm()
-        assert_close(ours.state_dict(), stock.state_dict(), rtol=0.02, atol=0.02)
-
-
-def test_batch_norm_over_nccl():
-    on_ranks(1, check_batch_norm_over_nccl)
-
-
-def test_the_default_path_from_training_to_scores(tmp_path, photos, test_photos):
-    labelled = [f"eval.train={photos}", f"eval.test={test_photos}"]
-    train(
-        tmp_path, photos, *labelled, "train.precision=auto", "data.workers=2", "train.steps=60"
-    ).succeeds()
-    loss = column(tmp_path, "loss")
-    assert sum(loss[-10:]) < sum(loss[:10]) and column(tmp_path, "device_memory_gb")
-    assert json.loads(Job("eval", tmp_path).succeeds().stdout)["linear_top1"] > 50
