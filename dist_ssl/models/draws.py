@@ -165,5 +165,5 @@ def draw_depth_per_sample(backbone: nn.Module, current: Pass) -> int:
     """Replace those layers. Return how many draws a sample needs."""
     layers = list(depth_layers(backbone))
     for column, (parent, name, rate, rescale) in enumerate(layers):
-        setattr(parent, name, SampleDropPath(current, column, rate, rescale))
+        setattr(parent, name, SampleDropPath(current, column, rate, rescale).train(parent.training))
     return len(layers)
