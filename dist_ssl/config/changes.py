@@ -18,7 +18,8 @@ _FREE = (
     "train.timeout",
     "train.compile",
 )
-_NOTED = ("data.skip_shards", "train.chunk_size", "train.precision")
+_FIXED_DATA = ("data.lanes", "data.member", "data.pairs", "data.bands", "data.value_range")
+_NOTED = ("data.skip_shards", "data.as_photos", "train.chunk_size", "train.precision")
 _FREE_IN_A_BRANCH = ("optim.", "train.epochs", "train.steps", "train.branch_from", "model.init")
 
 
@@ -58,7 +59,7 @@ def _comparable(value: Any) -> Any:
 
 def is_fixed(key: str, *, branch: bool = False) -> bool:
     free = _FREE + _NOTED + (_FREE_IN_A_BRANCH if branch else ())
-    return key == "data.lanes" or not key.startswith(free)
+    return key in _FIXED_DATA or not key.startswith(free)
 
 
 def may_resume(saved: Config, wanted: Config) -> bool:

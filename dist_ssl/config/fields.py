@@ -6,7 +6,7 @@ from collections.abc import Callable
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -16,6 +16,8 @@ from pydantic import (
     Field,
     PlainSerializer,
     PlainValidator,
+    ValidationError,
+    WrapValidator,
 )
 
 from dist_ssl.errors import UserError
@@ -141,6 +143,17 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _value_range(value: Any, validate: Callable[[Any], Any]) -> Any:
+    try:
+        ranges = validate(value)
+    except ValidationError:
+        raise ValueError("write auto, [low, high], or a list of such pairs") from None
+    pairs = [] if ranges == "auto" else ranges if isinstance(ranges, list) else [ranges]
+    if any(low >= high for low, high in pairs):
+        raise ValueError("low must be less than high")
+    return ranges
+
+
 Whole = Annotated[int, BeforeValidator(_whole_number), Field(ge=0, lt=2**63)]
 Count = Annotated[Whole, Field(ge=1)]
 Width = Annotated[Count, Field(le=2**24)]
@@ -150,6 +163,11 @@ NotNegative = Annotated[float, Field(ge=0), AfterValidator(_not_huge)]
 # Only compared with, so that any size can stand for "never".
 Threshold = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
+_Pair = tuple[Number, Number]
+ValueRange = Annotated[
+    Literal["auto"] | _Pair | Annotated[list[_Pair], Field(min_length=1)],
+    WrapValidator(_value_range),
+]
 Location = Annotated[str, AfterValidator(absolute)]
 LocalPath = Annotated[str, AfterValidator(on_a_disk)]
 Function = Annotated[

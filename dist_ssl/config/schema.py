@@ -18,6 +18,7 @@ from dist_ssl.config.fields import (
     Share,
     Sources,
     Threshold,
+    ValueRange,
     Whole,
     on_a_disk,
 )
@@ -31,6 +32,16 @@ Init = Annotated[str, AfterValidator(lambda it: it if it == "pretrained" else on
 class Data(Section):
     train: Sources | None = None
     """Required. A folder of shards or images, a shard, a pattern, a manifest, a URL, or a list."""
+    member: Annotated[Names, Field(min_length=1)] | None = None
+    """In tars whose samples hold several images: a name such as `image.png`, a list, or `all`."""
+    pairs: bool = False
+    """The two main views come from two different images of a sample."""
+    bands: Annotated[list[Whole], Field(min_length=1, max_length=512)] | None = None
+    """Which channels, from 0, in this order; null is all."""
+    value_range: ValueRange = "auto"
+    """`[low, high]`, or such a pair for each channel. It maps to 0 and 1; the rest is clipped."""
+    as_photos: bool = False
+    """Take every image as the 8-bit RGB that a viewer shows, whatever its depth."""
     workers: Annotated[Whole, Field(le=1024)] | Literal["auto"] = "auto"
     """Loader processes per rank; 0 loads in the rank itself."""
     lanes: Count = 32
@@ -66,11 +77,13 @@ class Views(Section):
         0.8,
         0.2,
     )
-    """Strength for brightness, contrast, saturation and hue."""
+    """Strength for brightness, contrast, saturation and hue; without colour, see `colour`."""
     jitter_probability: Share = 0.8
     """Probability that a view gets the jitter."""
     grey: Share = 0.2
     """Probability that a view loses its colour."""
+    colour: bool | Literal["auto"] = "auto"
+    """Whether three channels are RGB. If not, gain and offset replace saturation and hue."""
     blur: tuple[Share, Share] = (0.5, 0.5)
     """Probability of a Gaussian blur for view 1 and view 2; small crops have their mean."""
     solarize: tuple[Share, Share] = (0.0, 0.0)
@@ -81,9 +94,9 @@ class Views(Section):
     """Their side; by default 3/7 of `size`, in steps of 16 above 64 px, and in whole patches."""
     small_min_scale: Annotated[Share, Field(gt=0)] = 0.05
     """Their least area. Their greatest is `min_scale`."""
-    mean: tuple[Number, Number, Number] | None = None
-    """For normalisation; null takes that of `model.init`, else ImageNet's."""
-    std: tuple[Positive, Positive, Positive] | None = None
+    mean: Annotated[tuple[Number, ...], Field(min_length=1)] | None = None
+    """One for each channel; null is the data's, or for photos `model.init`'s or ImageNet's."""
+    std: Annotated[tuple[Positive, ...], Field(min_length=1)] | None = None
     """As `mean`."""
     transform: Function | None = None
     """`module:function` that maps each crop, an `(H, W, C)` array, to the like."""

@@ -1,6 +1,7 @@
 """Crops, flips and turns of one image. Images and views are `(H, W, 3)` uint8 arrays."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -45,8 +46,10 @@ class Cutter(Protocol):
     def draws(self, seeds: np.ndarray) -> list[Any]:
         """`(N, views)` seeds to the random numbers of each of N images."""
 
-    def cut(self, source: Source, draws: Any) -> list[np.ndarray]:
-        """One array for each view, which may be read-only."""
+    def cut(
+        self, source: Source, draws: Any, only: Sequence[int] | None = None
+    ) -> list[np.ndarray]:
+        """One array, which may be read-only, for each view or for those numbered in `only`."""
 
 
 def crop_box(width: int, height: int, scale: tuple[float, float], draws: list[float]) -> Box:
@@ -118,11 +121,14 @@ class RandomCrops:
         count = len(self.sizes)
         return [views[first : first + count] for first in range(0, len(views), count)]
 
-    def cut(self, source: Source, draws: list[_Draws]) -> list[np.ndarray]:
+    def cut(
+        self, source: Source, draws: list[_Draws], only: Sequence[int] | None = None
+    ) -> list[np.ndarray]:
         width, height = source.size
         crops, spare = [], math.inf
-        for scale, size, own in zip(self.scales, self.sizes, draws, strict=True):
-            left, top, right, bottom = box = crop_box(width, height, scale, own[0])
+        for view in range(len(draws)) if only is None else only:
+            size, own = self.sizes[view], draws[view]
+            left, top, right, bottom = box = crop_box(width, height, self.scales[view], own[0])
             spare = min(spare, (right - left) / size, (bottom - top) / size)
             crops.append((box, size, own[1]))
         # Pillow's filter reaches outside the boxes.
@@ -130,7 +136,8 @@ class RandomCrops:
         if image.shape[:2] != (height, width):
             across, down = image.shape[1] / width, image.shape[0] / height
             crops = [(_scaled(box, across, down), size, mirrored) for box, size, mirrored in crops]
-        return list(map(self._finish, self._resize(image, crops), draws))
+        chosen = draws if only is None else [draws[view] for view in only]
+        return list(map(self._finish, self._resize(image, crops), chosen))
 
     def _finish(self, view: np.ndarray, draws: _Draws) -> np.ndarray:
         _, _, upside_down, quarters, seed = draws
@@ -169,7 +176,9 @@ class CentreCrop:
     def draws(self, seeds: np.ndarray) -> list[Any]:
         return [None] * len(seeds)
 
-    def cut(self, source: Source, draws: None = None) -> list[np.ndarray]:
+    def cut(
+        self, source: Source, draws: None = None, only: Sequence[int] | None = None
+    ) -> list[np.ndarray]:
         # No reduced decoding: features must equal those that users get from a stock pipeline.
         image = source.array()
         height, width = image.shape[:2]
