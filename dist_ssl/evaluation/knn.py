@@ -1,6 +1,7 @@
 """Weighted k-nearest-neighbour votes by cosine, in tiles. The bank stays split over the ranks."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from dist_ssl.catalogue.dataset import Dataset
 from dist_ssl.distributed.collectives import Shares
 from dist_ssl.distributed.world import World
 from dist_ssl.evaluation.features import Extractor
+from dist_ssl.evaluation.holdout import standard_error
 from dist_ssl.evaluation.labelled import Labelled, extract_labelled
 from dist_ssl.losses.rows import unit_rows
 
@@ -23,21 +25,22 @@ _MOST_CANDIDATES = 2**23
 
 class KnnScore(NamedTuple):
     top1: float  # in percent
+    error: float
     k: int
     bank: Labelled
     test: Labelled
     classes: list[str]
 
 
-def knn_score(extractor: Extractor, sets: tuple[Dataset, Dataset]) -> KnnScore:
+def knn_score(extractor: Extractor, sets: Sequence[Dataset]) -> KnnScore:
     """Of the sets that `open_labelled_sets` gave. May raise Unscorable. A collective."""
     bank, test, classes = extract_labelled(extractor, sets)
     wanted = extractor.config.eval.k
     k = neighbour_count(wanted, bank.total - bool(test.overlap), len(classes))
     if k != wanted:
-        extractor.say_once(f"kNN uses k = {k}, for the {bank.total:,} images of eval.train.")
+        extractor.say_once(f"kNN uses k = {k}, for a bank of {bank.total:,} images.")
     top1 = knn_accuracy(bank, test, len(classes), k, extractor.world)
-    return KnnScore(top1, k, bank, test, classes)
+    return KnnScore(top1, standard_error(top1, test.total), k, bank, test, classes)
 
 
 def neighbour_count(wanted: int | None, images: int, classes: int) -> int:

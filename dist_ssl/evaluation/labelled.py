@@ -1,5 +1,6 @@
 """Features of `eval.train` and `eval.test`, with classes numbered alike in both."""
 
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -9,13 +10,15 @@ from torch import Tensor
 
 from dist_ssl.catalogue.dataset import Dataset
 from dist_ssl.catalogue.indexing import Search, open_dataset
-from dist_ssl.config.schema import Config
+from dist_ssl.config.schema import Config, Eval
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
-from dist_ssl.evaluation.classes import Label, Labels, check_bank, match_classes
+from dist_ssl.evaluation.classes import Label, Labels, Unscorable, check_bank, match_classes
 from dist_ssl.evaluation.features import Extractor, readable_blocks
+from dist_ssl.evaluation.holdout import held_out
 
 _SETS = ("train", "test")
+_ROWS_AT_ONCE = 8192
 
 
 @dataclass
@@ -31,36 +34,45 @@ class Labelled:
     overlap: int = 0
 
 
-def open_labelled_sets(config: Config, world: World) -> tuple[Dataset, Dataset]:
-    """Needs no model, so it can come before the slow work. May raise Unscorable. A collective."""
-    if not (config.eval.train and config.eval.test):
+def check_has_bank(settings: Eval) -> None:
+    if not settings.train:
         raise UserError(
-            "Scoring needs labelled data in both eval.train and eval.test."
+            "Scoring needs labelled data in eval.train, of which a fifth is then held out, or in "
+            "both eval.train and eval.test."
         ).on_all_ranks()
-    bank, test = (
-        open_dataset(Search(sources, config.data, whole_names=True), world)
-        for sources in (config.eval.train, config.eval.test)
-    )
-    listed_bank, listed_test = _listed(config, "train", bank), _listed(config, "test", test)
-    if listed_bank and listed_test:
-        match_classes(listed_bank, listed_test)
-    elif listed_bank:
-        check_bank(listed_bank)
-    return bank, test
+
+
+def open_labelled_sets(config: Config, world: World) -> list[Dataset]:
+    """`eval.train`, then `eval.test` if it is set. May raise Unscorable. A collective.
+
+    Needs no model, so it can come before the slow work.
+    """
+    check_has_bank(config.eval)
+    sets = {
+        name: open_dataset(Search(sources, config.data, whole_names=True), world)
+        for name in _SETS
+        if (sources := getattr(config.eval, name))
+    }
+    listed = [_listed(config, name, dataset) for name, dataset in sets.items()]
+    if listed[0] and listed[-1]:
+        match_classes(listed[0], listed[-1])
+    elif listed[0]:
+        check_bank(listed[0])
+    return list(sets.values())
 
 
 def extract_labelled(
-    extractor: Extractor, sets: tuple[Dataset, Dataset]
+    extractor: Extractor, sets: Sequence[Dataset]
 ) -> tuple[Labelled, Labelled, list[str]]:
     """Return the bank, the test set and the class names. May raise Unscorable. A collective."""
     world = extractor.world
-    parts = [_extract(extractor, dataset, name) for dataset, name in zip(sets, _SETS, strict=True)]
-    seen = (
+    parts = [_extract(extractor, dataset, name) for dataset, name in zip(sets, _SETS, strict=False)]
+    seen = [
         Labels(_origin(extractor.config, name), set().union(*world.gather(set(labels))))
-        for name, (_, labels, _) in zip(_SETS, parts, strict=True)
-    )
-    classes, places = match_classes(*seen)
-    bank, test = (
+        for name, (_, labels, _) in zip(_SETS, parts, strict=False)
+    ]
+    classes, places = match_classes(seen[0], seen[-1])
+    bank, *given = (
         Labelled(
             features,
             torch.tensor([places[label] for label in labels], dtype=torch.int64),
@@ -69,6 +81,9 @@ def extract_labelled(
         )
         for features, labels, fingerprints in parts
     )
+    if not given:
+        return *_hold_out(bank, extractor), classes
+    (test,) = given
     bank.overlap, test.overlap = _count_overlap(parts[0][2], parts[1][2], world)
     if test.overlap:
         extractor.say_once(
@@ -76,6 +91,31 @@ def extract_labelled(
             "No image takes part in its own score."
         )
     return bank, test, classes
+
+
+def _hold_out(whole: Labelled, extractor: Extractor) -> tuple[Labelled, Labelled]:
+    """The bank and the test set. The bank takes over the memory of `whole`. A collective."""
+    assert whole.fingerprints is not None
+    world, features = extractor.world, whole.features
+    parts = world.gather(torch.stack([whole.labels, whole.fingerprints]).numpy())
+    held = held_out(*np.hstack(parts))
+    if not (count := int(held.sum())):
+        raise Unscorable(
+            f"{_origin(extractor.config, 'train')} has no class with two different images, so "
+            "none can be held out to be scored. Label more images, or set eval.test."
+        )
+    extractor.say_once(
+        f"With no eval.test, a fixed fifth of each class of eval.train is scored: {count:,} of "
+        f"{whole.total:,} images."
+    )
+    first = sum(it.shape[1] for it in parts[: world.rank])
+    own = torch.from_numpy(held[first : first + len(features)])
+    test = Labelled(features[own], whole.labels[own], count, whole.fingerprints[own])
+    (kept,) = torch.where(~own)
+    bank = features[: len(kept)]
+    for place, rows in zip(bank.split(_ROWS_AT_ONCE), kept.split(_ROWS_AT_ONCE), strict=True):
+        place.copy_(features[rows])
+    return Labelled(bank, whole.labels[kept], whole.total - count, whole.fingerprints[kept]), test
 
 
 def _origin(config: Config, name: str) -> str:

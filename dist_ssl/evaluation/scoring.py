@@ -12,6 +12,7 @@ from dist_ssl.config.trees import Overrides
 from dist_ssl.distributed.collectives import groups
 from dist_ssl.distributed.world import World
 from dist_ssl.evaluation.classes import Unscorable
+from dist_ssl.evaluation.holdout import standard_error
 from dist_ssl.evaluation.knn import knn_score
 from dist_ssl.evaluation.labelled import Labelled, open_labelled_sets
 from dist_ssl.evaluation.of_run import open_extractor
@@ -35,6 +36,7 @@ def score(
     return {
         "step": checkpoint.step,
         "knn_top1": knn.top1,
+        "knn_error": knn.error,
         "knn_k": knn.k,
         **linear,
         "train_samples": bank.total,
@@ -79,8 +81,10 @@ def _linear_scores(
     per_class = {
         name: 100 * hit / n for name, hit, n in zip(classes, hits, counts, strict=True) if n
     }
+    top1 = 100 * sum(hits) / sum(counts)
     return {
-        "linear_top1": 100 * sum(hits) / sum(counts),
+        "linear_top1": top1,
+        "linear_error": standard_error(top1, len(test_labels)),
         "linear_balanced": sum(per_class.values()) / len(per_class),
         "linear_lr": probe.learning_rate,
         "linear_per_class": per_class,

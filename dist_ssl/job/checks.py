@@ -9,6 +9,7 @@ from dist_ssl.config.fields import is_url, names_a_class
 from dist_ssl.config.schema import Config
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
+from dist_ssl.evaluation.labelled import check_has_bank
 from dist_ssl.models.backbones import BackboneSpec, build_backbone
 from dist_ssl.models.own_module import is_object_name
 
@@ -30,9 +31,8 @@ def check_new_run(config: Config) -> None:
     model, scored = config.model, config.eval
     paths = {"model.init": [model.init] if model.init != "pretrained" else None}
     if scored.every_epochs and (scored.train or scored.test):
-        if not (scored.train and scored.test):
-            raise UserError("Scoring needs labelled data in both eval.train and eval.test.")
-        paths |= {"eval.train": [*scored.train], "eval.test": [*scored.test]}
+        check_has_bank(scored)
+        paths |= {"eval.train": [*(scored.train or ())], "eval.test": [*(scored.test or ())]}
     for key, path in [(name, it) for name, some in paths.items() for it in some or () if it]:
         if not (os.path.exists(path) or is_url(path) or glob.has_magic(path) or "{" in path):
             raise UserError(f"{key}: {path} does not exist.")

@@ -33,7 +33,7 @@ class LabelledSets:
     """Making one is a collective. Sets that cannot be scored stop only a new run."""
 
     def __init__(self, config: Config, world: World, *, resumes: bool) -> None:
-        self.sets: tuple[Dataset, Dataset] | None = None
+        self.sets: list[Dataset] | None = None
         self._resumes = resumes
         if config.eval.every_epochs and (config.eval.train or config.eval.test):
             with self.given_up_if_unscorable():
@@ -67,7 +67,8 @@ class Evaluator:
                 with self.labelled.given_up_if_unscorable():
                     score = knn_score(self.extractor, sets)
                     gram = sum_over_ranks(gram_matrix(score.test.features).to(world.device))
-                    row |= {"knn_top1": score.top1, "effective_rank": effective_rank(gram)}
+                    row |= {"knn_top1": score.top1, "knn_error": score.error}
+                    row["effective_rank"] = effective_rank(gram)
             if gallery := self.gallery:
                 world.on_each(partial(self._look_at, gallery, row, paint))
         finally:

@@ -161,7 +161,7 @@ def test_a_newer_format_is_refused_and_kept(tmp_path, shards):
         ("data.skip_shards=[typo.tar]", "no shard typo.tar"),
         ("model.backbone=resnet19", "resnet18"),
         ("views.small_crops=2", "takes two views"),
-        ("eval.train=/nowhere", "both eval.train and eval.test"),
+        ("eval.train=/nowhere", "eval.train: /nowhere does not exist"),
     ],
 )
 def test_a_mistake_gives_one_message_on_two_ranks(tmp_path, shards, setting, words):
