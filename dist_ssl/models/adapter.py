@@ -16,6 +16,7 @@ from dist_ssl.distributed.normalising import Rows
 from dist_ssl.models.blocks import block_depths
 from dist_ssl.models.draws import KeyedDraws, draw_depth_per_sample, keyed_uniform
 from dist_ssl.models.habits import Habits
+from dist_ssl.models.tiny_maps import shorten_tiny_convolutions
 from dist_ssl.models.tokens import Features, Mask, Reader, pooled_only, token_reader
 
 _TEACHERS_KEYS, _METHODS_KEYS = 0x5BD1E995, 0x1B873593
@@ -85,6 +86,7 @@ class Backbone:
         self._is_keyed = draws and keys_draws and not habits.recomputes
         self.takes_generator = draws and not self._is_keyed
         spread_batch_norm(module, self._current)
+        shorten_tiny_convolutions(module)
         self._batch_norms = [it for it in module.modules() if isinstance(it, _BatchNorm)]
 
     @property

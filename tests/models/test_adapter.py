@@ -7,6 +7,8 @@ import timm
 import torch
 import torch.nn.functional as F
 import torchvision
+from hypothesis import given
+from hypothesis import strategies as st
 from timm.layers import DropPath
 from torch import nn
 from torch.testing import assert_close
@@ -17,6 +19,7 @@ from dist_ssl.models.adapter import Backbone, Crops
 from dist_ssl.models.backbones import BackboneSpec, build_backbone
 from dist_ssl.models.draws import KeyedDraws, keyed_uniform
 from dist_ssl.models.habits import Habits, observe
+from dist_ssl.models.tiny_maps import shorten_tiny_convolutions
 from dist_ssl.models.tokens import Mask
 
 
@@ -122,3 +125,19 @@ def test_draws_follow_the_key_and_have_the_stock_distribution(draw, mean, deviat
     with KeyedDraws(keys[7:9]):
         assert torch.equal(draw(ones[:2]), whole[7:9]) and not torch.equal(whole, again)
     assert (whole.mean(), whole.std()) == pytest.approx((mean, deviation), abs=0.02)
+
+
+@given(st.integers(1, 3), st.integers(1, 3), st.sampled_from([1, 2, (1, 2)]), st.booleans())
+def test_a_convolution_on_a_tiny_map_is_the_stock_one(height, width, stride, bias):
+    stock = nn.Conv2d(3, 5, 3, stride, padding=1, bias=bias).double()
+    ours, maps = copy.deepcopy(stock), torch.randn(4, 3, height, width).double().requires_grad_()
+    shorten_tiny_convolutions(ours)
+    results = [
+        (
+            output := layer(maps),
+            torch.autograd.grad(output.sin().sum(), [maps, *layer.parameters()]),
+        )
+        for layer in (ours, stock)
+    ]
+    assert type(ours) is not nn.Conv2d
+    assert_close(*results)
