@@ -3,12 +3,15 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import timedelta
 from functools import cached_property
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from dist_ssl.distributed.local_sum import LocalSum
 
 
 class Groups:
@@ -26,7 +29,23 @@ class Groups:
         self.batch_norm: Any = None
         # gloo, for values that live on the host: exchanging them never waits for a GPU.
         self.host: Any = None
+        # Stands in for `batch_norm` among the CPU ranks of one machine.
+        self.local_sum: LocalSum | None = None
         self.are_muted = False
+
+    def sum_for_batch_norm(self, values: Tensor) -> None:
+        if self.local_sum:
+            self.local_sum(values)
+        else:
+            dist.all_reduce(values, group=self.batch_norm)
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        # The call was made public in torch 2.14.
+        of_group = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+        for group in self.all():
+            of_group(timeout, group)
+        if self.local_sum:
+            self.local_sum.set_timeout(timeout.total_seconds())
 
     def all(self) -> list[Any]:
         return list(filter(None, dict.fromkeys([self.device, self.batch_norm, self.host])))

@@ -135,7 +135,7 @@ class _Normalise(torch.autograd.Function):
         sums = _sums(own[0], own[1], counts)
         ctx.is_shared = world_size() > 1
         if ctx.is_shared:
-            dist.all_reduce(sums, group=groups.batch_norm)
+            groups.sum_for_batch_norm(sums)
         mean, variance, count = _moments(sums, weight.dtype)
         output = torch.empty_like(input)
         for view, (real, padding) in enumerate(spans):
@@ -167,7 +167,7 @@ class _Normalise(torch.autograd.Function):
                     of_input[real] = whole
         of_weight, of_bias = sums.sum(1)
         if ctx.is_shared:
-            dist.all_reduce(sums, group=groups.batch_norm)
+            groups.sum_for_batch_norm(sums)
             # weight / std * (gradient - mean(gradient) - normalised * mean(gradient * normalised))
             (slope, shift), zero = sums.div_(-count), torch.zeros_like(weight)
             for view, (real, _) in enumerate(ctx.spans):

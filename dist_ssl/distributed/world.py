@@ -13,6 +13,7 @@ import torch.distributed as dist
 from dist_ssl.distributed import network
 from dist_ssl.distributed.collectives import Shares, groups
 from dist_ssl.distributed.link import GlooLink
+from dist_ssl.distributed.local_sum import open_local_sum
 from dist_ssl.errors import Failure, Stopped, UserError
 from dist_ssl.processes.ranks import Ranks
 from dist_ssl.processes.signals import StopRequest
@@ -42,18 +43,14 @@ class World(Ranks):
         """As `on_each`, for work with collectives that a rank may be very late for, as when it
         compiles. The votes go on meanwhile, and tell a slow rank from a dead one.
         """
-        # The call was made public in torch 2.14.
-        set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
-        for group in groups.all():
-            set_timeout(_FOR_EVER, group)
+        groups.set_timeout(_FOR_EVER)
         try:
             self.has_stray_work = True
             result = self.on_each(work)
             self.has_stray_work = False
             return result
         finally:
-            for group in groups.all():
-                set_timeout(self.timeout, group)
+            groups.set_timeout(self.timeout)
 
     def explain(self, error: BaseException) -> BaseException:
         """A failed collective in plain words. Other errors stay as they are."""
@@ -145,6 +142,9 @@ def _connected(world: World, borrowed: bool) -> Iterator[None]:
             for group in groups.all():
                 device = "cpu" if group is groups.host else world.device
                 dist.all_reduce(torch.zeros(1, device=device), group=group)
+            if not on_gpu and world.size == world.local_size:
+                groups.local_sum = stack.enter_context(open_local_sum(world))
+                groups.set_timeout(world.timeout)
             yield
         except Failure as fault:
             if fault.shared:
