@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
+from dist_ssl.distributed.collectives import world_size
 from dist_ssl.distributed.normalising import Rows, normalise
+from dist_ssl.errors import UserError
 
 _STOCK_FORWARDS = (_BatchNorm.forward, nn.SyncBatchNorm.forward)
 
@@ -61,10 +63,19 @@ def _spanning(kind: Any) -> type:
 
 
 def _of_stock_layer(layer: Any, input: Tensor, rows: Rows) -> Tensor:
-    output, *moments = normalise(input, layer.weight, layer.bias, layer.eps, rows)
+    is_alone = world_size() == 1 and rows.present is None
+    if is_alone and input.numel() == rows.views * input.shape[1]:
+        raise UserError("Batch norm got a chunk of one image. Raise train.chunk_size.")
+    running = layer.running_mean, layer.running_var
     if layer.track_running_stats:
         layer.num_batches_tracked.add_(rows.views)
-        _track(layer, (layer.running_mean, layer.running_var), moments)
+    if is_alone and layer.momentum is not None and not torch.compiler.is_compiling():
+        # With nothing to exchange or leave out, the stock kernel needs the fewest launches.
+        settings = *running, layer.weight, layer.bias, True, layer.momentum, layer.eps
+        return torch.cat([F.batch_norm(view, *settings) for view in input.chunk(rows.views)])
+    output, *moments = normalise(input, layer.weight, layer.bias, layer.eps, rows)
+    if layer.track_running_stats:
+        _track(layer, running, moments)
     return output
 
 

@@ -34,6 +34,8 @@ class Groups:
         self.are_muted = False
 
     def sum_for_batch_norm(self, values: Tensor) -> None:
+        if world_size() == 1:
+            return
         if self.local_sum:
             self.local_sum(values)
         else:

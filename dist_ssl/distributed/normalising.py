@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.distributed import _functional_collectives
 
 from dist_ssl.distributed.collectives import groups, world_size
-from dist_ssl.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -49,8 +48,6 @@ def normalise(
     dtype = torch.promote_types(input.dtype, torch.float32)
     weight = input.new_ones(input.shape[1], dtype=dtype) if weight is None else weight
     bias = torch.zeros_like(weight) if bias is None else bias
-    if input.numel() == rows.views * input.shape[1] and world_size() == 1 and not groups.are_muted:
-        raise UserError("Batch norm got a chunk of one image. Raise train.chunk_size.")
     if torch.compiler.is_compiling() or input.is_meta:
         return _in_plain_operations(input, weight, bias, eps, rows)
     return _Normalise.apply(input, weight, bias, eps, rows.spans(len(input)))
@@ -133,9 +130,7 @@ class _Normalise(torch.autograd.Function):
                     input[real], scratch[0], scratch[1], 0.0
                 )
         sums = _sums(own[0], own[1], counts)
-        ctx.is_shared = world_size() > 1
-        if ctx.is_shared:
-            groups.sum_for_batch_norm(sums)
+        groups.sum_for_batch_norm(sums)
         mean, variance, count = _moments(sums, weight.dtype)
         output = torch.empty_like(input)
         for view, (real, padding) in enumerate(spans):
@@ -159,20 +154,17 @@ class _Normalise(torch.autograd.Function):
             if padding.stop > padding.start:
                 of_input[padding].zero_()
             if real.stop > real.start:
-                whole, sums[0, view], sums[1, view] = torch.ops.aten.native_batch_norm_backward(
+                _, sums[0, view], sums[1, view] = torch.ops.aten.native_batch_norm_backward(
                     gradient[real], input[real], weight, None, None, mean[view], inverse_std[view],
-                    True, eps, [not ctx.is_shared, True, True],
+                    True, eps, [False, True, True],
                 )  # fmt: skip
-                if not ctx.is_shared:
-                    of_input[real] = whole
         of_weight, of_bias = sums.sum(1)
-        if ctx.is_shared:
-            groups.sum_for_batch_norm(sums)
-            # weight / std * (gradient - mean(gradient) - normalised * mean(gradient * normalised))
-            (slope, shift), zero = sums.div_(-count), torch.zeros_like(weight)
-            for view, (real, _) in enumerate(ctx.spans):
-                part, moments = of_input[real], (mean[view], variance[view])
-                _affine(input[real], slope[view], shift[view], *moments, eps=eps, out=part)
-                part.add_(gradient[real])
-                _affine(part, weight, zero, zero, variance[view], eps=eps, out=part)
+        groups.sum_for_batch_norm(sums)
+        # weight / std * (gradient - mean(gradient) - normalised * mean(gradient * normalised))
+        (slope, shift), zero = sums.div_(-count), torch.zeros_like(weight)
+        for view, (real, _) in enumerate(ctx.spans):
+            part, moments = of_input[real], (mean[view], variance[view])
+            _affine(input[real], slope[view], shift[view], *moments, eps=eps, out=part)
+            part.add_(gradient[real])
+            _affine(part, weight, zero, zero, variance[view], eps=eps, out=part)
         return of_input, of_weight, of_bias, None, None

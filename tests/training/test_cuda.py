@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from dist_ssl import losses
 from dist_ssl.config.schema import Train
-from dist_ssl.distributed import collectives, normalising, reducer
+from dist_ssl.distributed import batch_norm, collectives, normalising, reducer
 from dist_ssl.distributed.collectives import groups
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import World
@@ -35,7 +35,7 @@ def as_one_of_several_ranks(world, settings):
     """
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     groups.device, groups.batch_norm = dist.group.WORLD, dist.new_group()
-    for module in (collectives, normalising, reducer):
+    for module in (batch_norm, collectives, normalising, reducer):
         module.world_size = lambda: 2
     step = bare_step(world, *settings, "train.compile=true")
     assert isinstance(step.reducer.runner, DistributedDataParallel)
