@@ -220,7 +220,12 @@ def test_the_examples(tmp_path, photos, test_photos):
     first, last = map(float, re.search(r"step 40: .* from (\S+) to (\d\.\d\d)", shown).groups())
     assert last < first - 0.5 and "features: (1, 64)" in shown
     shown = shell(
-        sys.executable, ROOT / "examples/choose_a_rate.py", photos, test_photos, **options
+        sys.executable,
+        *torchrun,
+        ROOT / "examples/choose_a_rate.py",
+        photos,
+        test_photos,
+        **options,
     )
-    assert shown.count("kNN") == 2 and len(pq.read_table(tmp_path / "vectors")) == 45
+    assert shown.count("lr 0.006: kNN") == 2 and len(pq.read_table(tmp_path / "vectors")) == 45
     assert dist_ssl.load_backbone(tmp_path / "backbone.safetensors")[1].spec.size == 32

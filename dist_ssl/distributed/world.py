@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
+from itertools import count
 from typing import Any, TypeVar
 
 import torch
@@ -22,6 +23,9 @@ T = TypeVar("T")
 _FOR_EVER = timedelta(days=7)
 # NCCL allows two communicators to work at once only if this orders their kernels.
 _NCCL_ORDER = "NCCL_LAUNCH_ORDER_IMPLICIT"
+# The store keeps the addresses of earlier calls, so each call has keys of its own.
+_joins = count()
+_stores: list[Any] = []
 
 
 @dataclass
@@ -63,8 +67,8 @@ class World(Ranks):
             f"to resume. ({str(error).splitlines()[0][-200:]})"
         )
 
-    def shares(self, count: int) -> Shares:
-        return Shares(tuple(len(self.share(count, it)) for it in range(self.size)), self.rank)
+    def shares(self, total: int) -> Shares:
+        return Shares(tuple(len(self.share(total, it)) for it in range(self.size)), self.rank)
 
 
 @contextmanager
@@ -110,7 +114,7 @@ def _connected(world: World, borrowed: bool) -> Iterator[None]:
         stack.enter_context(network.many_open_files())
         if not on_gpu:
             stack.enter_context(network.threads_finishing_their_turn())
-        store = None if borrowed else next(dist.rendezvous("env://", timeout=world.timeout))[0]
+        store = None if borrowed else dist.PrefixStore(str(next(_joins)), _store(world.timeout))
         stack.enter_context(
             network.default_environment(
                 GLOO_SOCKET_IFNAME=network.interface_to_rendezvous(
@@ -156,6 +160,15 @@ def _connected(world: World, borrowed: bool) -> Iterator[None]:
             groups.forget()
 
 
+def _store(timeout: timedelta) -> Any:
+    """One for the life of the process: a rank could reach the last call's server as it closes."""
+    if not _stores:
+        store = next(dist.rendezvous("env://", timeout=timeout))[0]
+        _stores.append(dist.PrefixStore("dist-ssl", store))
+    _stores[0].set_timeout(timeout)
+    return _stores[0]
+
+
 def _leave(world: World, own_groups: list[Any], borrowed: bool) -> None:
     """Only if the ranks are in step: closing a group waits for its collectives."""
     # A rank that ends early looks like one that died.
@@ -173,8 +186,8 @@ def _of_last_rank(own: str, store: Any, world: World) -> str:
         dist.broadcast_object_list(box, src=world.size - 1, device=on_gpu)
         return box[0]
     if world.rank == world.size - 1:
-        store.set("dist-ssl/rendezvous", own)
-    return store.get("dist-ssl/rendezvous").decode()
+        store.set("rendezvous", own)
+    return store.get("rendezvous").decode()
 
 
 def is_lost_contact(error: BaseException) -> bool:

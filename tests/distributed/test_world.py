@@ -81,20 +81,21 @@ def test_a_step_waits_for_no_collective_on_the_host(shards):
     assert counts["resnet50"]["batch norm"] == 106 + 4
 
 
-def join_with_few_files_and_a_misleading_name():
+def join_three_times_with_few_files():
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     limit = psutil.Process().num_fds() + 8
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, most))
     before = dict(os.environ)
-    with joining(60) as world:
-        assert world.gather(os.environ["GLOO_SOCKET_IFNAME"]) == ["lo"] * 3
-        assert os.environ["TORCH_GLOO_LAZY_INIT"] == "1"
+    for _ in range(3):
+        with joining(60) as world:
+            assert world.gather(os.environ["GLOO_SOCKET_IFNAME"]) == ["lo"] * 3
+            assert os.environ["TORCH_GLOO_LAZY_INIT"] == "1"
     assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] == limit and dict(os.environ) == before
     assert not dist.is_initialized()
 
 
 def test_ranks_start_under_a_low_limit_of_open_files_and_leave_no_setting():
-    Job(ranks=3, target=join_with_few_files_and_a_misleading_name).succeeds()
+    Job(ranks=3, target=join_three_times_with_few_files).succeeds()
 
 
 def test_the_interface_is_the_one_by_which_other_nodes_reach_the_rendezvous(monkeypatch):
