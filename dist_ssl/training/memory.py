@@ -19,6 +19,7 @@ from dist_ssl.loading.loader import Batch, Plan
 from dist_ssl.loading.reading import About
 from dist_ssl.methods.base import Clock, Encoded
 from dist_ssl.models.buffers import Buffers
+from dist_ssl.models.weights import host_copy
 from dist_ssl.training.chunks import Chunks
 from dist_ssl.training.inputs import Inputs
 from dist_ssl.training.passes import Passes
@@ -32,14 +33,17 @@ def fits(state: State, chunks: Chunks, clock: Clock, hardware: Hardware, node_ra
     with ExitStack() as stack:
         stack.enter_context(groups.muted())
         stack.callback(Buffers(state.network).save())
+        # A method may move parameters of its own in `forward`.
+        stack.callback(state.network.method.load_state_dict, host_copy(state.network.method))
         stack.callback(state.network.zero_grad)
         stack.enter_context(nullcontext() if hardware.is_cuda else _host_limit(node_ranks))
         try:
             _rehearse(state, chunks, clock, hardware)
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-            return False
+        except UserError:
+            raise
+        except Exception as error:
+            # A method may not take these made-up rows. A real fault shows in the first step.
+            return not is_out_of_memory(error)
     return True
 
 

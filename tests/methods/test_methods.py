@@ -9,7 +9,7 @@ from dist_ssl import Clock
 from dist_ssl.config.loading import build_config
 from dist_ssl.errors import UserError
 from dist_ssl.methods import build_method
-from tests.rigs.runs import TINY, final_state, train
+from tests.rigs.runs import TINY, assert_same_state, final_state, train
 
 
 def test_a_method_must_be_a_method():
@@ -64,3 +64,12 @@ def test_a_method_that_would_go_wrong_in_silence_is_refused(tmp_path, shards, na
     settings |= {"model.backbone": "timm/test_vit", "method.name": f"tests.rigs.plugins:{name}"}
     with pytest.raises(UserError, match=words):
         dist_ssl.train(TINY, settings)
+
+
+def test_a_method_written_for_the_first_release_runs_unchanged(tmp_path, shards):
+    settings = ["method.name=tests.rigs.plugins:Whitening", "train.precision=fp64", "train.steps=4"]
+    train(tmp_path / "alone", shards, *settings).succeeds()
+    train(tmp_path / "moved", shards, *settings, "train.stop_at_step=2", ranks=3).succeeds()
+    train(tmp_path / "moved", shards, *settings).succeeds()
+    assert_same_state(tmp_path / "alone", tmp_path / "moved", 1e-8)
+    assert final_state(tmp_path / "moved")["method.calls"] == 4

@@ -10,7 +10,7 @@ from timm.layers import BatchNormAct2d, DropPath
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from dist_ssl import Encoded, Mask, Method, Output
+from dist_ssl import Encoded, Mask, Method, Output, all_gather
 from dist_ssl.losses import contrastive_loss
 from dist_ssl.methods.simclr import SimCLR
 
@@ -152,3 +152,23 @@ class FollowsNobody(Method):
         super().__init__()
         self.projector = nn.Linear(feature_dim, out_dim)
         self.copy = self.follower_of(self.projector)
+
+
+class Whitening(Method):
+    """As the released docs allow: it asks the ranks for their counts, keeps state in a parameter,
+    and cannot take rows that are all alike.
+    """
+
+    def __init__(self, feature_dim, hidden_dim, out_dim):
+        super().__init__()
+        self.projector = nn.Linear(feature_dim, 2)
+        self.calls = nn.Parameter(torch.zeros(()), requires_grad=False)
+
+    def forward(self, views, teacher_views, clock):
+        self.calls += 1
+        own = [self.projector(view) for view in views]
+        first, second = (all_gather(it) for it in own)
+        if not first.std(0).min() > 1e-9:
+            raise ValueError("the rows are all alike")
+        white = torch.linalg.inv(torch.linalg.cholesky(first.T.cov()))
+        return Output(((first - second) @ white.T).square().mean(), torch.cat(own))
