@@ -5,7 +5,18 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import batch_norm, collectives, conventions, loss, scale, soak, training, views
+from benchmarks import (
+    batch_norm,
+    collectives,
+    conventions,
+    library,
+    loss,
+    saving,
+    scale,
+    soak,
+    training,
+    views,
+)
 from benchmarks.contenders import Layout
 from benchmarks.inputs import Inputs
 from benchmarks.peers import PATIENCE, PEERS, is_installed
@@ -27,6 +38,8 @@ OTHERS = {
     "growth": scale.growth,
     "knn": scale.knn,
     "health": scale.health,
+    "saving": saving.run,
+    "library": library.run,
     "soak": soak.run,
     "gpu": training.on_gpu,
 }

@@ -1,5 +1,6 @@
-"""One rank's collectives in a step of SimCLR with ResNet-50, on torch's fake process group."""
+"""One rank's calls in a step, counted on torch's fake process group, and what they would cost."""
 
+import math
 from collections import Counter
 
 import torch
@@ -14,7 +15,10 @@ from dist_ssl.distributed.world import World
 from tests.rigs.jobs import on_ranks
 from tests.rigs.steps import bare_step, random_batch
 
-IMAGES_PER_RANK = 64
+IMAGES_PER_RANK, GPUS_PER_NODE = 64, 8
+# Assumed, not measured: one GPU's work, a hop within and between nodes, and bytes a second.
+COMPUTE, NEAR_HOP, FAR_HOP, NEAR_RATE, FAR_RATE = 30e-3, 1.5e-6, 6e-6, 300e9, 40e9
+LAST_BUCKET_BYTES = 25 * 2**20
 
 
 class Counting(TorchDispatchMode):
@@ -43,29 +47,40 @@ def _reduce_bucket(state: None, bucket: dist.GradBucket) -> torch.futures.Future
     return done
 
 
+def _estimate(counted: Counting, ranks: int) -> dict[str, float]:
+    """Seconds. Sums go up and down a tree, gathers round a ring, and only the last bucket of
+    gradients is not hidden behind the backward pass.
+    """
+    nodes = ranks // GPUS_PER_NODE
+    rate = FAR_RATE if nodes > 1 else NEAR_RATE
+    tree = 2 * ((GPUS_PER_NODE - 1) * NEAR_HOP + math.log2(nodes) * FAR_HOP)
+    ring = (ranks - nodes) * NEAR_HOP + (nodes - 1) * FAR_HOP
+    return {
+        "compute": COMPUTE,
+        "batch norm": counted.calls["batch norm"] * tree + 2 * counted.bytes["batch norm"] / rate,
+        "loss": counted.calls["loss"] * ring + counted.bytes["loss"] / rate,
+        "gradients": tree + 2 * LAST_BUCKET_BYTES / rate,
+    }
+
+
 def _count(alone: World, ranks: int) -> str:
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     groups.host, groups.batch_norm = (
         dist.new_group(group_desc=it) for it in ("host", "batch norm")
     )
-    world = World(alone.device, 0, ranks)
     # The size of the images has no bearing on what is sent.
-    step = bare_step(
-        world,
-        f"train.batch_size={IMAGES_PER_RANK * ranks}",
-        "views.size=32",
-        config="imagenet/simclr",
-    )
-    for wrapper in (step._reducing_encoder, step._reducing_method):
-        wrapper.register_comm_hook(None, _reduce_bucket)
+    settings = [f"train.batch_size={IMAGES_PER_RANK * ranks}", "views.size=8"]
+    step = bare_step(World(alone.device, size=ranks), *settings, config="imagenet/simclr")
+    step.reducer.runner.register_comm_hook(None, _reduce_bucket)
     with Counting() as counted:
-        world.vote()
         step(random_batch(step))
-    parts = (
-        f"{name} {calls} x, {counted.bytes[name] / 1e6:.3g} MB"
-        for name, calls in sorted(counted.calls.items())
+    sent = "; ".join(
+        f"{name} {counted.calls[name]} x, {counted.bytes[name] / 1e6:.3g} MB"
+        for name in ("gradients", "batch norm", "loss", "host")
     )
-    return f"{ranks} ranks: {'; '.join(parts)}"
+    parts = _estimate(counted, ranks)
+    times = " + ".join(f"{name} {1000 * seconds:.1f}" for name, seconds in parts.items())
+    return f"{ranks} ranks: {sent}\n  estimate: {times} = {1000 * sum(parts.values()):.0f} ms"
 
 
 def run(inputs: Inputs) -> None:
