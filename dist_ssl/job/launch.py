@@ -79,7 +79,8 @@ def _launch(
     ending = "finished" if state.step == setup.step.schedule.total_steps else "paused"
     world.on_first(lambda: outputs.write_backbone(state), stop_after=None)
     world.on_first(lambda: outputs.end(ending), stop_after=None)
-    say(f"{ending.capitalize()} at step {state.step:,}. See {run_dir / folder.REPORT}")
+    reached = f"{ending.capitalize()} at step {state.step:,}. {outputs.verdict(ending)}"
+    say(f"{reached.rstrip()} See {run_dir / folder.REPORT}")
 
 
 def _introduce(setup: Setup, origin: Origin, samples: int, run_dir: Path, world: World) -> None:

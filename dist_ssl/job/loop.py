@@ -36,8 +36,10 @@ class Loop:
 
     def run(self, last_evaluated: int | None) -> None:
         """Train up to the pause or the end. Whatever stops it earlier, save what is sound."""
+        # A branch has its start at any step, and the end is judged against it.
+        due_at = 0 if last_evaluated is None else self.state.step
         try:
-            if self.schedule.evaluates(self.state.step) and last_evaluated != self.state.step:
+            if self.schedule.evaluates(due_at) and last_evaluated != self.state.step:
                 self._evaluate()
             self._train()
             self.saver.save()
@@ -79,6 +81,9 @@ class Loop:
     def _evaluate(self) -> None:
         started = time.monotonic()
         row = self.evaluator.row(self.state.step, self.outputs.picture)
+        if "knn_top1" in row:
+            # Before the row, since a resume does not evaluate a step that has one.
+            self.outputs.keep_if_best(self.state, row, self.evaluator.labelled.identity)
         if len(row) > 1:
             self._record(row)
             self._print(row)

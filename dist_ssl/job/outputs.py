@@ -1,8 +1,9 @@
-"""All that a launch writes: status, rows, pictures, checkpoints and the final backbone."""
+"""All that a launch writes: status, rows, pictures, checkpoints and backbones."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -10,6 +11,7 @@ from dist_ssl.config import text
 from dist_ssl.config.schema import Config
 from dist_ssl.errors import Failure
 from dist_ssl.files import remove_partial_files
+from dist_ssl.job.best import forget_best, keep_if_best
 from dist_ssl.job.origin import Origin, find_origin
 from dist_ssl.models.weights import Weights, host_copy
 from dist_ssl.monitoring.gallery import GALLERY
@@ -79,6 +81,7 @@ class Outputs:
             checkpoints.check_can_save(owner.store)
         else:
             owner.store.remove(GALLERY)
+            forget_best(owner.store)
         self._reporter = Reporter(
             owner.store, self.config, total_steps, self._saved_step, self._run_id
         )
@@ -132,8 +135,18 @@ class Outputs:
     def write_backbone(self, state: State) -> None:
         if self._owner:
             self._owner.check_still_owner()
-            weights = Weights(host_copy(state.network.evaluated), state.spec, self.config.eval.fit)
-            write_safetensors(weights, self.run_dir / folder.BACKBONE)
+            write_safetensors(self._weights(state), self.run_dir / folder.BACKBONE)
+
+    def keep_if_best(self, state: State, row: Row, scored_on: str) -> None:
+        if self._reporter:
+            with self._reporter.guard("Keeping the best backbone"):
+                keep_if_best(self.store, row, scored_on, partial(self._weights, state))
+
+    def _weights(self, state: State) -> Weights:
+        return Weights(host_copy(state.network.evaluated), state.spec, self.config.eval.fit)
+
+    def verdict(self, ending: str) -> str:
+        return self._reporter.report.verdict(ending, self._step) if self._reporter else ""
 
     def end(self, state: str, error: str | None = None) -> None:
         if not (self._owner and self._owner.has_begun):

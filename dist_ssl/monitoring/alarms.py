@@ -12,6 +12,7 @@ _SECONDS_OF_WAITING_TO_WARN = 30
 # Untrained heads start a little above the worst level.
 _STEPS_ABOVE_THE_WORST = 20
 _FEW_DIRECTIONS = 10
+_EARLY = 0.25  # of a run
 _GENTLER = "Try a lower optim.lr, a longer optim.warmup_epochs or less optim.weight_decay"
 
 Alarm = tuple[str, str]
@@ -26,7 +27,7 @@ class Alarms:
         self.schedule, self.workers = schedule, workers
         # A CPU that loads for itself has nothing better to do with that time.
         self._most_waiting = 0.25 if on_gpu or workers else 0.6
-        self._best_rank = max((row.get("effective_rank") or 0 for row in earlier), default=0)
+        self._ranked = [row for row in earlier if row.get("effective_rank")]
         self._starved_for, self._last_step = 0.0, 0
         self._above_since: int | None = None
         self._raised: set[str] = set()
@@ -70,10 +71,18 @@ class Alarms:
         rank = row.get("effective_rank")
         if rank is None:
             return
-        if rank < min(_FEW_DIRECTIONS, self._best_rank / 2):
+        # With labels, the rank is measured on other images.
+        alike = [it for it in self._ranked if ("knn_top1" in it) == ("knn_top1" in row)]
+        self._ranked.append(row)
+        # Random weights spread noise over many directions, which early training gives up.
+        settled_at = 0.0
+        if not self.schedule.config.model.init:
+            settled_at = max(self.schedule.warmup_steps, _EARLY * self.schedule.total_steps)
+        counted = [it for it in alike if it["step"] >= settled_at or rank < _FEW_DIRECTIONS]
+        most = max((it["effective_rank"] for it in counted), default=0)
+        if rank < most / 2:
             yield (
                 "The features have lost rank",
                 f"At step {row['step']:,} they use about {rank:.1f} directions, where they used "
-                f"{self._best_rank:.1f}. {_GENTLER}; an earlier checkpoint may be better.",
+                f"{most:.1f}. {_GENTLER}; an earlier checkpoint, or the start, may be better.",
             )
-        self._best_rank = max(self._best_rank, rank)

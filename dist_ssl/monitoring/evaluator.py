@@ -13,6 +13,7 @@ from dist_ssl.evaluation.classes import Unscorable
 from dist_ssl.evaluation.features import Extractor
 from dist_ssl.evaluation.knn import knn_score
 from dist_ssl.evaluation.labelled import open_labelled_sets
+from dist_ssl.files import digest_of
 from dist_ssl.monitoring.gallery import Gallery
 from dist_ssl.monitoring.health import effective_rank, gram_matrix
 from dist_ssl.runs.metrics import Row
@@ -34,10 +35,14 @@ class LabelledSets:
 
     def __init__(self, config: Config, world: World, *, resumes: bool) -> None:
         self.sets: list[Dataset] | None = None
+        # Equal for two launches whose scores can be compared.
+        self.identity = ""
         self._resumes = resumes
         if config.eval.every_epochs and (config.eval.train or config.eval.test):
             with self.given_up_if_unscorable():
                 self.sets = open_labelled_sets(config, world)
+                settings = [config.eval.k, config.eval.fit, config.eval.label_field]
+                self.identity = digest_of([settings, [it.fingerprint() for it in self.sets]])
 
     @contextmanager
     def given_up_if_unscorable(self) -> Iterator[None]:

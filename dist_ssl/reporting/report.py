@@ -14,6 +14,7 @@ from dist_ssl.config import text
 from dist_ssl.config.schema import Config
 from dist_ssl.console import printable
 from dist_ssl.reporting.charts import SECTIONS, Chart
+from dist_ssl.reporting.verdict import verdict
 from dist_ssl.runs import folder
 from dist_ssl.runs.metrics import Row, read_rows
 from dist_ssl.runs.store import Store
@@ -118,6 +119,16 @@ class Report:
         self.config, self.total_steps = config, total_steps
         self.curves = Curves()
         self.warnings: list[str] = []
+        self._evaluations: list[Row] = []
+
+    def add(self, row: Row) -> None:
+        self.curves.add(row)
+        if "loss" not in row:
+            self._evaluations.append(row)
+
+    def verdict(self, state: str, step: int) -> str:
+        has_backbone = state in ("finished", "paused")
+        return verdict(self.run_dir, self._evaluations, step if has_backbone else None)
 
     def write(self, state: str, step: int, error: str | None = None) -> None:
         sheets = neighbour_sheets(self.run_dir)
@@ -133,6 +144,7 @@ class Report:
             state=state,
             step=step,
             total_steps=self.total_steps,
+            verdict=self.verdict(state, step),
             warnings=[printable(it) for it in (*self.warnings, error) if it],
             curves=self.curves.html(),
             pairs=[_inline(pairs)] if pairs.is_file() else [],

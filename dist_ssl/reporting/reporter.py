@@ -124,7 +124,7 @@ class Reporter:
         if "loss" not in row:
             self.last_evaluated = row["step"]
         with self.guard(_REPORT):
-            self.report.curves.add(row)
+            self.report.add(row)
 
     def _show_curves(self) -> None:
         if self._live:

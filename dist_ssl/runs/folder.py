@@ -21,8 +21,9 @@ from dist_ssl.runs import checkpoints, metrics
 from dist_ssl.runs.status import LOCK, STATUS, Owner, read_status
 
 CONFIG, BACKBONE, REPORT = "config.yaml", "backbone.safetensors", "report.html"
-PICTURES, PROFILE = "pictures", "profile"
-_OUR_NAMES = (STATUS, CONFIG, BACKBONE, REPORT, PICTURES, PROFILE, metrics.NAME, checkpoints.FOLDER)
+BEST, PICTURES, PROFILE = "best.safetensors", "pictures", "profile"
+_OUR_FILES = (STATUS, CONFIG, BACKBONE, BEST, REPORT, metrics.NAME)
+_OUR_NAMES = (*_OUR_FILES, PICTURES, PROFILE, checkpoints.FOLDER)
 
 
 def stored_settings(path: Path) -> dict[str, Any] | None:
