@@ -7,27 +7,18 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from dist_ssl.decoding.images import Box, Photo, check_size
+from dist_ssl.decoding.images import Photo
+from dist_ssl.decoding.limits import BadImage, check_size, check_values
+from dist_ssl.decoding.npy import channel_axis
 from dist_ssl.errors import UserError
 
 Given = Image.Image | np.ndarray | str | os.PathLike[str] | bytes
 
 
-class Decoded:
-    """An `(H, W, 1 or 3)` uint8 array that stands where a Photo does."""
-
-    def __init__(self, array: np.ndarray) -> None:
-        self._array = array
-        self.size = (array.shape[1], array.shape[0])
-
-    def array(self, reduction: float = 1.0, needed: Box | None = None) -> np.ndarray:
-        return self._array if self._array.shape[2] == 3 else self._array.repeat(3, axis=2)
-
-
-def open_given(image: Any, name: str) -> Photo | Decoded:
+def open_given(image: Any, name: str) -> Photo:
     """Raises UserError, with `name`, for what is no kind of image, and else as Photo does."""
     if isinstance(image, np.ndarray):
-        return Decoded(_checked(image, name))
+        return Photo(_checked(image, name))
     if isinstance(image, Image.Image):
         return Photo(image)
     if isinstance(image, bytes | bytearray | memoryview):
@@ -36,7 +27,7 @@ def open_given(image: Any, name: str) -> Photo | Decoded:
         return Photo(_read(Path(image), name))
     is_tensor = type(image).__module__.startswith("torch")
     raise UserError(
-        f"{name} is a {type(image).__name__}. An image is a Pillow image, an (H, W, C) uint8 "
+        f"{name} is a {type(image).__name__}. An image is a Pillow image, an (H, W, C) "
         "array, a path or encoded bytes."
         + is_tensor
         * " Leave out ToTensor and Normalize, or give tensor.permute(1, 2, 0).numpy()."
@@ -44,17 +35,19 @@ def open_given(image: Any, name: str) -> Photo | Decoded:
 
 
 def _checked(array: np.ndarray, name: str) -> np.ndarray:
-    if array.dtype != np.uint8:
+    if not (array.size and array.ndim in (2, 3)) or (
+        array.ndim == 3 and array.shape[2] > 4 and channel_axis(array.shape) == 0
+    ):
         raise UserError(
-            f"{name} is an array of {array.dtype}, and only uint8 is taken. Scale its values to "
-            "0 to 255, by one rule for all images, and convert it with astype(np.uint8)."
+            f"{name} is an array of shape {array.shape}. It must be (H, W) or (H, W, C), with the "
+            "channels last."
         )
-    if not (array.size and array.ndim in (2, 3) and array.shape[2:] in ((), (1,), (3,))):
-        raise UserError(
-            f"{name} is an array of shape {array.shape}. It must be (H, W), (H, W, 1) or "
-            "(H, W, 3), with the channels last. Give one with transparency as a Pillow image."
-        )
-    return np.asarray(array if array.ndim == 3 else array[:, :, None])
+    array = np.atleast_3d(np.asarray(array))
+    try:
+        check_values((1, 1), array.shape[2], array.dtype)
+    except BadImage as reason:
+        raise UserError(f"{name} is an array that cannot be an image: {reason}.") from None
+    return array
 
 
 def _read(path: Path, name: str) -> bytes:

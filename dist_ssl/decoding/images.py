@@ -1,52 +1,26 @@
-"""Image bytes to an array of the upright RGB pixels that a viewer shows."""
-
-import io
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
+"""An image in any format: the RGB pixels that a viewer shows, and the values that it holds."""
 
 import numpy as np
-from PIL import ExifTags, Image
-from PIL.TiffImagePlugin import TiffImageFile
+from PIL import Image
 
-from dist_ssl.decoding import jpeg
-from dist_ssl.decoding.appearance import as_viewed, rgb_transform
-from dist_ssl.errors import Failure, missing_extra
+from dist_ssl.decoding import dicom, jpeg2000, npy, tiff
+from dist_ssl.decoding.limits import MOST_BYTES, BadImage, check_size
+from dist_ssl.decoding.pictures import Box, Picture
+from dist_ssl.decoding.stored import Reader, Stored
+from dist_ssl.errors import Failure
+
+__all__ = ["MOST_BYTES", "BadImage", "Box", "Photo", "check_size"]
 
 EXTENSIONS = frozenset(
     "jpg jpeg jpe jfif png webp tif tiff bmp gif avif heic heif ppm pgm pbm".split()  # noqa: SIM905
 )
-MOST_BYTES = 256 * 2**20
-MOST_PIXELS = 200_000_000
-# Named one by one, since Pillow would hand some other formats to outside programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM")
-_HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"hevx", b"heim", b"heis")
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-
-# Left, top, right and bottom.
-Box = tuple[int, int, int, int]
+# Apart, since such files also lie beside photos without being samples, as embeddings do.
+SENSOR_EXTENSIONS = frozenset(("npy", "dcm", "dicom", "jp2", "j2k"))
 
 
-class BadImage(Exception):
-    """One sample cannot be used. The message says why."""
-
-
-def is_image_name(name: str) -> bool:
+def is_image_name(name: str, extensions: frozenset[str] = EXTENSIONS) -> bool:
     stem, _, extension = name.rpartition("/")[2].rpartition(".")
-    return bool(stem) and not stem.startswith("._") and extension.lower() in EXTENSIONS
-
-
-def check_size(size: int) -> None:
-    if size > MOST_BYTES:
-        raise BadImage("it is over 256 MB")
+    return bool(stem) and not stem.startswith("._") and extension.lower() in extensions
 
 
 def no_memory_for(name: str) -> Failure:
@@ -58,143 +32,68 @@ def no_memory_for(name: str) -> Failure:
 
 
 class Photo:
-    """An encoded or Pillow image whose upright `size` is known, and whose pixels can be had once.
+    """Encoded bytes, a Pillow image or an `(H, W, C)` array.
 
-    Raises BadImage or MemoryError. A Pillow image that is handed in keeps its size and pixels.
+    Any step may raise BadImage, MemoryError, or UserError for a missing extra.
     """
 
-    def __init__(self, source: bytes | Image.Image) -> None:
-        self._jpeg: bytes | None = None
-        self._image: Image.Image | None = None
-        self._orientation, self._stored_mode = 1, ""
-        self.format: str | None = "JPEG"
-        if isinstance(source, bytes) and (size := jpeg.size_if_plain(source)):
-            _check_pixels(size)
-            self._jpeg, self._stored_size, self.size = source, size, size
-            return
-        self._image = image = _open(source) if isinstance(source, bytes) else source
-        self.format, self._stored_size = image.format, image.size
-        _check_pixels(image.size)
-        # Read before decoding, which forgets how many bits the file had.
-        if self.format == "PNG" and (tiles := getattr(image, "tile", None)):
-            self._stored_mode = str(tiles[0][3])
-        if self.format in ("JPEG", "MPO") and isinstance(source, bytes):
-            self._jpeg = source
+    def __init__(self, source: bytes | Image.Image | np.ndarray) -> None:
+        self._reader: Reader
+        self.format: str | None
+        if isinstance(source, np.ndarray):
+            self.format, self._reader = None, npy.Array(source)
+        elif isinstance(source, bytes) and (found := _special_reader(source)):
+            self.format, self._reader = found
         else:
-            _load(image)
-        self._orientation = _orientation(image)
-        self.size = (image.height, image.width) if self._orientation >= 5 else image.size
+            self._reader = picture = Picture(source)
+            self.format = picture.format
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The width and height of `array`. Those of `values` differ if a preview comes first."""
+        return self._reader.size
+
+    @property
+    def stored(self) -> Stored:
+        return self._reader.stored
+
+    @property
+    def profile(self) -> bytes | None:
+        """The colour profile that `array` applies."""
+        return self._reader.profile if isinstance(self._reader, Picture | tiff.Tiff) else None
+
+    def values(self) -> np.ndarray:
+        """Upright `(H, W, C)` in the stored type, which may be read-only or not contiguous."""
+        return self._reader.values()
 
     def array(self, reduction: float = 1.0, needed: Box | None = None) -> np.ndarray:
-        """`(H, W, 3)` uint8, which may be read-only.
+        """`(H, W, 3)` uint8 as a viewer shows it, which may be read-only.
 
         A JPEG comes at 1/2, 1/4 or 1/8 scale if the caller can spare that `reduction`. Outside
         the box that is `needed`, given at full scale, the colours may be off.
         """
-        image = self._image
-        if self._jpeg is not None:
-            scale = jpeg.scale_for(self._stored_size, reduction)
-            array = None
-            if image is None or image.mode != "CMYK":
-                array = jpeg.decode(self._jpeg, self._stored_size, scale)
-            if array is None:
-                image = image or _open(self._jpeg)
-                image.draft(None, (image.width // scale, image.height // scale))
-                _load(image)
-            elif image is None:
-                return array
-            elif self._orientation == 1:
-                return _with_profile(array, image, needed, scale)
-            else:
-                image = Image.fromarray(_with_profile(array, image, None, scale))
-        assert image is not None
-        with _faults_as_bad_image():
-            image = as_viewed(image, self._stored_mode)
-        if self._orientation > 1:
-            image = image.transpose(_UPRIGHT[self._orientation])
-        return np.asarray(image)
+        if isinstance(self._reader, Picture | tiff.Tiff):
+            return self._reader.array(reduction, needed)
+        channels, dtype, plain, _, _ = self.stored
+        if not plain:
+            raise BadImage(f"it has {channels} channel(s) of {dtype}, not 8-bit grey or RGB")
+        return self.values() if channels == 3 else self.values().repeat(3, axis=2)
 
     def pixels(self, reduction: float = 1.0) -> Image.Image:
         """As `array`, for Pillow."""
         return Image.fromarray(self.array(reduction))
 
 
-def _with_profile(
-    array: np.ndarray, header: Image.Image, box: Box | None, scale: int
-) -> np.ndarray:
-    """A colour profile takes twice as long as decoding, so it is applied within `box` alone."""
-    if transform := rgb_transform(header):
-        left, top, right, bottom = (side // scale for side in box or (0, 0, *header.size))
-        # Callers round their boxes either way.
-        part = array[top : bottom + 2, left : right + 2]
-        with _faults_as_bad_image():
-            part[:] = transform.apply(Image.fromarray(part))
-    return array
-
-
-def _check_pixels(size: tuple[int, int]) -> None:
-    if size[0] * size[1] > MOST_PIXELS:
-        raise BadImage("it is over 200 megapixels")
-
-
-@contextmanager
-def _faults_as_bad_image(reason: str | None = None) -> Iterator[None]:
-    try:
-        yield
-    except MemoryError:
-        raise
-    except Exception as error:  # Pillow raises many kinds.
-        if "out of memory" in str(error):
-            raise MemoryError from None
-        too_large = isinstance(error, Image.DecompressionBombError)
-        raise BadImage(str(error) if too_large or not reason else reason) from None
-
-
-def _open(content: bytes) -> Image.Image:
-    """As `Image.open`, but without its size guard, which is the calling program's to set."""
-    formats: tuple[str, ...] = _FORMATS
-    if content[4:8] == b"ftyp" and any(brand in content[8:32] for brand in _HEIC_BRANDS):
-        _register_heic()
-        formats = ("HEIF",)
-    Image.preinit()
-    for name in formats:
-        if name not in Image.OPEN:
-            Image.init()
-        factory, accepts = Image.OPEN[name]
-        with _faults_as_bad_image("it is not an image"):
-            # Text in place of True says why this build of Pillow cannot read the format.
-            if accepts and (verdict := accepts(content[:16])) and not isinstance(verdict, str):
-                return factory(io.BytesIO(content), "")
-    raise BadImage("it is not an image" if content else "it is empty")
-
-
-def _load(image: Image.Image) -> None:
-    with _faults_as_bad_image():
-        # A TIFF consults Pillow's size guard again, unless it is given its memory.
-        if isinstance(image, TiffImageFile) and image.tile and not image.filename:
-            stored_size = (
-                image.tag_v2[ExifTags.Base.ImageWidth],
-                image.tag_v2[ExifTags.Base.ImageLength],
-            )
-            image.im = Image.new(image.mode, stored_size).im
-        image.load()
-
-
-@cache
-def _register_heic() -> None:
-    # Not a bad image: which samples a run sees must not depend on what is installed.
-    try:
-        from pillow_heif import register_heif_opener
-    except ImportError:
-        raise missing_extra("Reading HEIC images", "heic") from None
-    register_heif_opener()
-
-
-def _orientation(image: Image.Image) -> int:
-    if "exif" not in image.info and image.format == "JPEG":
-        return 1
-    try:
-        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-    except Exception:  # Viewers show an image whose EXIF block is broken.
-        return 1
-    return orientation if orientation in _UPRIGHT else 1
+def _special_reader(content: bytes) -> tuple[str, Reader] | None:
+    if content.startswith(b"\xff\xd8"):
+        return None
+    if content.startswith(npy.START):
+        return "NPY", npy.read(content)
+    # Before TIFF, since the free bytes that open a DICOM file may hold a TIFF header.
+    if dicom.is_dicom(content):
+        return "DCM", dicom.Dicom(content)
+    if content.startswith(tiff.STARTS):
+        return "TIFF", tiff.Tiff(content)
+    if content.startswith(jpeg2000.STARTS):
+        return "JP2", jpeg2000.Jpeg2000(content)
+    return None

@@ -13,8 +13,8 @@ _SCAN = b"\xff\xda"
 _LEAST_SIDE_TO_SCALE = 16
 
 
-def size_if_plain(content: bytes) -> tuple[int, int] | None:
-    """The width and height of a grey or colour JPEG that holds nothing but its pixels.
+def header_if_plain(content: bytes) -> tuple[tuple[int, int], bool] | None:
+    """The size of a JPEG that holds nothing but its pixels, and whether it is grey.
 
     For a small image, Pillow takes twice as long over the header as decoding takes.
     """
@@ -27,7 +27,7 @@ def size_if_plain(content: bytes) -> tuple[int, int] | None:
         height, width, colours, _ = simplejpeg.decode_jpeg_header(content)
     except (ValueError, KeyError):
         return None
-    return (width, height) if colours in ("YCbCr", "Gray") else None
+    return ((width, height), colours == "Gray") if colours in ("YCbCr", "Gray") else None
 
 
 def scale_for(size: tuple[int, int], reduction: float) -> int:

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from dist_ssl.decoding import images
+from dist_ssl.decoding import limits, pictures
 from dist_ssl.decoding.images import BadImage, Photo
 from dist_ssl.errors import UserError
 from tests.rigs.files import encode, picture
@@ -102,7 +102,7 @@ def test_heic_with_and_without_the_extra(monkeypatch):
     buffer = io.BytesIO()
     pillow_heif.from_pillow(SCENE).save(buffer, quality=95)
     assert np.abs(decode(buffer.getvalue()) - SCENE).mean() < 4
-    images._register_heic.cache_clear()
+    pictures._register_heic.cache_clear()
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
     with pytest.raises(UserError, match="'heic' extra"):
         decode(buffer.getvalue())
@@ -163,10 +163,10 @@ def test_our_limit_holds_whatever_the_programs_is(monkeypatch, kind):
     assert decode(content).shape == (32, 48, 3)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", None)
     with pytest.raises(BadImage, match="200 megapixels"):
-        Photo(tiff(15000, 15000, b"\0"))
-    monkeypatch.setattr(images, "MOST_PIXELS", 48 * 32 - 1)
+        decode(tiff(15000, 15000, b"\0"))
+    monkeypatch.setattr(limits, "MOST_PIXELS", 48 * 32 - 1)
     with pytest.raises(BadImage, match="megapixels"):
-        Photo(content)
+        decode(content)
 
 
 def test_importing_and_decoding_leave_the_programs_settings():

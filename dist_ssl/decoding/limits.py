@@ -1,0 +1,55 @@
+"""What makes an image a bad one, whatever its format."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from PIL import Image
+
+from dist_ssl.errors import Failure
+
+MOST_BYTES = 256 * 2**20
+MOST_PIXELS = 200_000_000
+MOST_CHANNELS = 512
+MOST_DECODED_BYTES = 2 * 2**30
+
+
+class BadImage(Exception):
+    """One sample cannot be used. The message says why."""
+
+
+def check_size(size: int) -> None:
+    if size > MOST_BYTES:
+        raise BadImage("it is over 256 MB")
+
+
+def check_pixels(size: tuple[int, int]) -> None:
+    if size[0] * size[1] > MOST_PIXELS:
+        raise BadImage("it is over 200 megapixels")
+
+
+def check_values(size: tuple[int, int], channels: int, dtype: np.dtype) -> None:
+    """Called with what a header says, before any memory is taken for the values."""
+    if dtype.kind not in "buif" or dtype.itemsize > 8:
+        raise BadImage(f"its values are {dtype.name}, not integers or floats of up to 64 bits")
+    if min(*size, channels) < 1:
+        raise BadImage("it has no pixels")
+    check_pixels(size)
+    if channels > MOST_CHANNELS:
+        raise BadImage(f"it has {channels:,} channels, and the limit is {MOST_CHANNELS}")
+    if size[0] * size[1] * channels * dtype.itemsize > MOST_DECODED_BYTES:
+        raise BadImage("it is over 2 GB when decoded")
+
+
+@contextmanager
+def faults_as_bad_image(reason: str | None = None) -> Iterator[None]:
+    """`reason` stands in for the decoder's own words."""
+    try:
+        yield
+    except (MemoryError, BadImage, Failure):
+        raise
+    except Exception as error:  # Decoders raise many kinds.
+        if "out of memory" in str(error):
+            raise MemoryError from None
+        too_large = isinstance(error, Image.DecompressionBombError)
+        raise BadImage(str(error) if too_large or not reason else reason) from None

@@ -1,0 +1,112 @@
+"""An image as a shard holds it: its own bytes, or a smaller image with all its bands and bits."""
+
+import io
+
+import numpy as np
+from PIL import Image
+
+from dist_ssl.decoding.bands import behaves_like_transparency
+from dist_ssl.decoding.images import Photo
+from dist_ssl.decoding.stored import Stored
+
+_EXTENSIONS = {"JPEG": "jpg", "MPO": "jpg", "HEIF": "heic"}
+_LOSSY = ("JPEG", "MPO", "HEIF", "AVIF", "WEBP")
+
+
+def packed(content: bytes, max_side: int | None) -> tuple[str, bytes]:
+    """The extension and the bytes. Raises as Photo does, if the image cannot be decoded."""
+    photo = Photo(content)
+    kind, stored = str(photo.format), photo.stored
+    is_photo = stored.plain and not stored.maybe_alpha and stored.no_data is None
+    values = None if is_photo else photo.values()
+    width, height = photo.size if values is None else values.shape[1::-1]
+    longest = max(width, height)
+    if max_side is None or longest <= max_side:
+        if is_photo:
+            photo.array(reduction=8)  # Only to see that it decodes.
+        return _EXTENSIONS.get(kind, kind.lower()), content
+    across, down = (max(1, round(side * max_side / longest)) for side in (width, height))
+    buffer = io.BytesIO()
+    if values is None:
+        # Reduced decoding is coarse, so leave half of the shrinking to the filter.
+        image = photo.pixels(longest / max_side / 2)
+        image = image.resize((across, down), Image.Resampling.LANCZOS)
+        # Grey scans stay grey, like those that are small enough to be kept.
+        if stored.channels == 1 and kind in ("DCM", "NPY", "JP2"):
+            image = image.getchannel(0)
+        kind = "JPEG" if kind in _LOSSY else "PNG"
+        image.save(buffer, kind, quality=95)
+    elif kind == "PNG" and stored.plain:
+        image = Image.fromarray(_shrunk(values, (across, down), stored))
+        image.save(buffer, kind, icc_profile=photo.profile)
+    else:
+        kind = "TIFF"
+        _write_tiff(buffer, _shrunk(values, (across, down), stored), stored, photo.profile)
+    return _EXTENSIONS.get(kind, kind.lower()), buffer.getvalue()
+
+
+def _shrunk(values: np.ndarray, size: tuple[int, int], stored: Stored) -> np.ndarray:
+    """Means over areas, which never leave the range of the values, with no data left out.
+
+    A pixel that was mostly without data stays so.
+    """
+    shrunk = np.empty((size[1], size[0], stored.channels), stored.dtype)
+    # What lies under clear pixels must not tint the edges.
+    has_alpha = stored.maybe_alpha and behaves_like_transparency(values)
+    for channel in range(stored.channels):
+        band = values[..., channel]
+        known = np.isfinite(band)
+        if stored.no_data is not None:
+            known &= band != stored.no_data
+        mean, share = _mean_of(band, known, size)
+        if has_alpha and channel < stored.channels - 1:
+            shown, shown_share = _mean_of(band, known & (values[..., -1] != 0), size)
+            mean = np.where(shown_share > 0, shown, mean)
+        mean = mean if stored.dtype.kind == "f" else np.rint(mean)
+        if stored.no_data is not None:
+            # A mean may fall on that value by chance.
+            mean[mean == stored.no_data] += 1 if stored.dtype.kind != "f" else 1e-6
+        mean[share < 0.5] = np.nan if stored.no_data is None else stored.no_data
+        shrunk[..., channel] = mean
+    return shrunk
+
+
+def _mean_of(
+    band: np.ndarray, known: np.ndarray, size: tuple[int, int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The mean of the known values in each new pixel, and their share of it."""
+    share = _area_means(_area_means(known, size[1]).T, size[0]).T
+    total = _area_means(_area_means(np.where(known, band, 0), size[1]).T, size[0]).T
+    return np.divide(total, share, out=np.zeros_like(total), where=share > 0), share
+
+
+def _area_means(rows: np.ndarray, count: int) -> np.ndarray:
+    """`(N, M)` to `(count, M)` float64. Pillow's filters stop at float32."""
+    length = len(rows)
+    # In units of 1/count of a row, so that all edges are whole numbers.
+    starts = np.arange(count) * length
+    means = np.zeros((count, rows.shape[1]))
+    for step in range(-(-length // count) + 1):
+        row = starts // count + step
+        covered = np.minimum((row + 1) * count, starts + length) - np.maximum(row * count, starts)
+        means += rows[row.clip(max=length - 1)] * (covered.clip(0) / length)[:, None]
+    return means
+
+
+def _write_tiff(
+    file: io.BytesIO, values: np.ndarray, stored: Stored, profile: bytes | None
+) -> None:
+    from tifffile import imwrite
+
+    is_rgb = stored.channels == 3 + stored.maybe_alpha
+    no_data = [] if stored.no_data is None else [(42113, "s", 0, repr(stored.no_data), True)]
+    imwrite(
+        file,
+        values if stored.channels > 1 else values[..., 0],
+        photometric="rgb" if is_rgb else "minisblack",
+        planarconfig="contig" if stored.channels > 1 else None,
+        extrasamples=["unassalpha"] if stored.maybe_alpha else None,
+        iccprofile=profile,
+        extratags=no_data,
+        metadata=None,
+    )

@@ -1,0 +1,78 @@
+"""What a file holds, and what the reader of each format gives."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from PIL import Image
+
+# By the orientation tag of EXIF and TIFF: the turn for Pillow, and the same for an array as
+# whether its axes swap, and then the steps down and across.
+UPRIGHT = {
+    2: (Image.Transpose.FLIP_LEFT_RIGHT, False, 1, -1),
+    3: (Image.Transpose.ROTATE_180, False, -1, -1),
+    4: (Image.Transpose.FLIP_TOP_BOTTOM, False, -1, 1),
+    5: (Image.Transpose.TRANSPOSE, True, 1, 1),
+    6: (Image.Transpose.ROTATE_270, True, 1, -1),
+    7: (Image.Transpose.TRANSVERSE, True, -1, -1),
+    8: (Image.Transpose.ROTATE_90, True, -1, 1),
+}
+UINT8, UINT16 = np.dtype(np.uint8), np.dtype(np.uint16)
+
+
+class Stored(NamedTuple):
+    channels: int
+    dtype: np.dtype
+    # Whether its 8-bit RGB pixels show all of it, with `maybe_alpha` taken for transparency.
+    plain: bool
+    # The value that marks a missing measurement, as floats that are not finite always do.
+    no_data: float | None = None
+    # Whether the last channel may be transparency. Files do not say so reliably: see `bands`.
+    maybe_alpha: bool = False
+
+
+class Reader(Protocol):
+    """One image whose header has been read."""
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Upright width and height."""
+
+    @property
+    def stored(self) -> Stored: ...
+
+    def values(self) -> np.ndarray:
+        """Upright `(H, W, C)`, in the stored type."""
+
+
+def of_numbers(channels: int, dtype: np.dtype, no_data: float | None = None) -> Stored:
+    """For a format that holds numbers alone, with no profile or transparency."""
+    dtype = native(dtype)
+    return Stored(channels, dtype, dtype == UINT8 and channels in (1, 3), no_data)
+
+
+def native(dtype: np.dtype) -> np.dtype:
+    return UINT8 if dtype.kind == "b" else dtype.newbyteorder("=")
+
+
+def as_native(values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind == "b":
+        return values * np.uint8(255)
+    return values.astype(native(values.dtype), copy=False)
+
+
+def upright(values: np.ndarray, orientation: int) -> np.ndarray:
+    if orientation not in UPRIGHT:
+        return values
+    _, swapped, down, across = UPRIGHT[orientation]
+    return (values.swapaxes(0, 1) if swapped else values)[::down, ::across]
+
+
+def upright_size(size: tuple[int, int], orientation: int) -> tuple[int, int]:
+    return size[::-1] if orientation in UPRIGHT and UPRIGHT[orientation][1] else size
+
+
+def inverted(values: np.ndarray, bits: int) -> np.ndarray:
+    """For files in which the lowest value is white. Integers stay within their range."""
+    if values.dtype.kind == "u":
+        return values ^ values.dtype.type(2**bits - 1)
+    return -values if values.dtype.kind == "f" else ~values
