@@ -46,20 +46,33 @@ def demo(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path("dist-s
 
 @app.command()
 def pack(
-    folder: Annotated[Path, typer.Argument(help="Images; first-level sub-folders are classes.")],
+    source: Annotated[
+        str, typer.Argument(help="Images whose first-level sub-folders are classes, or a table.")
+    ],
     out: Annotated[Path, typer.Argument(help="A folder with no shards in it.")],
+    settings: Settings = None,
     shard_size: Annotated[int, typer.Option(min=1, help="Samples per shard.")] = 1000,
     max_side: Annotated[
         int | None, typer.Option(min=1, help="Shrink larger images to this.")
     ] = None,
+    groups: Annotated[
+        bool, typer.Option("--groups", help="Store each sub-folder or label as one sample.")
+    ] = False,
+    label_field: Annotated[
+        str | None, typer.Option(help="A table's column of labels, if not label or class.")
+    ] = None,
 ) -> None:
-    """Turn a folder of images into shuffled WebDataset shards and a manifest."""
-    from dist_ssl.catalogue.pack import pack as pack_folder
+    """Turn a folder or table of images into shuffled WebDataset shards and a manifest."""
+    from dist_ssl.catalogue.pack import pack as pack_images
 
-    out = local_path(out, "OUT")
-    shards = pack_folder(local_path(folder, "FOLDER"), out, shard_size, max_side)
+    out, data = local_path(out, "OUT"), build_data(source, settings or [])
+    source = (data.train or [source])[0]
+    shards = pack_images(
+        source, out, shard_size, max_side, groups=groups, label_field=label_field, settings=data
+    )
     samples, size = sum(it.count or 0 for it in shards), sum(it.size or 0 for it in shards)
-    show(f"Packed {samples:,} images into {len(shards):,} shards ({count_bytes(size)}) in {out}")
+    what = f"{samples:,} {'groups' if groups else 'images'}"
+    show(f"Packed {what} into {len(shards):,} shards ({count_bytes(size)}) in {out}")
 
 
 @app.command()
@@ -76,7 +89,7 @@ def index(
 
     data = build_data(shards, settings or [])
     manifest = manifest and local_path(manifest, "--manifest")
-    dataset = open_dataset(Search(data.train or [], data, thorough=True), Ranks())
+    dataset = open_dataset(Search(data.train or [], data, thorough=True, groups=True), Ranks())
     if manifest:
         write_new(manifest, [shard for shard in dataset.shards if not shard.skipped])
     show(f"{len(dataset)} samples in {len(dataset.shards)} shards")

@@ -1,4 +1,4 @@
-"""A shard's copy in the node's cache: the unpacked tar, its sealed table, and that one's size."""
+"""A shard's copy in the node's cache: its unpacked bytes, its sealed table, and that one's size."""
 
 import gzip
 import os
@@ -15,7 +15,7 @@ from dist_ssl.storage.node_cache import Part
 from dist_ssl.storage.seals import seal, unseal
 from dist_ssl.storage.service import BLOCK, Stream
 
-LAYOUT = 2
+LAYOUT = 3
 _GZIP = b"\x1f\x8b"
 _LENGTH = struct.Struct("<Q")
 

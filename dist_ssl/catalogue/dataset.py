@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dist_ssl.catalogue.folders import FileSample, ImageFolder
+from dist_ssl.catalogue.folders import FileGroup, FileSample, ImageFolder
+from dist_ssl.catalogue.selection import AS_RELEASED, Selection
 from dist_ssl.catalogue.shards import Shard, shard_error
 from dist_ssl.errors import UserError
 from dist_ssl.files import digest_of
 from dist_ssl.storage.locations import parent_of
 
-_RECORDED = ("name", "count", "size", "unpacked_size", "digest", "stamp")
+_RECORDED = ("name", "count", "size", "unpacked_size", "digest", "stamp", "selection")
 
 
 class TarSample(NamedTuple):
@@ -22,7 +23,7 @@ class TarSample(NamedTuple):
     row: int
 
 
-Sample = TarSample | FileSample
+Sample = TarSample | FileSample | FileGroup
 
 
 @dataclass
@@ -43,6 +44,10 @@ class Dataset:
 
     def __len__(self) -> int:
         return int(self.starts[-1])
+
+    @property
+    def is_as_released(self) -> bool:
+        return began_as_released(self.shards)
 
     def shard_numbers(self, indices: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.starts, indices, side="right") - 1
@@ -71,9 +76,19 @@ class Dataset:
 
 
 def recorded_shards(record: dict[str, list[Any]]) -> list[Shard]:
-    return [
+    shards = [
         Shard(**dict(zip(record, row, strict=True))) for row in zip(*record.values(), strict=True)
     ]
+    for shard in shards:
+        # Version 0.1.0 recorded none.
+        shard.selection = (
+            Selection.from_json(shard.selection) if "selection" in record else AS_RELEASED
+        )
+    return shards
+
+
+def began_as_released(shards: Sequence[Shard]) -> bool:
+    return bool(shards) and shards[0].selection == AS_RELEASED
 
 
 def name_shards(shards: Sequence[Shard]) -> None:

@@ -1,20 +1,24 @@
-"""A plain folder of images, read in place as one large shard."""
+"""Image files, as a folder holds them or a table lists them, read in place as one large shard."""
 
 import hashlib
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from dist_ssl.catalogue.tars import Names
+from dist_ssl.catalogue.columns import Label
+from dist_ssl.catalogue.members import accompanying_arrays
+from dist_ssl.catalogue.selection import Selection
+from dist_ssl.catalogue.tars import Names, grouped
 from dist_ssl.console import progress
-from dist_ssl.decoding.images import BadImage, check_size, is_image_name
+from dist_ssl.decoding.images import EXTENSIONS, BadImage, check_size, is_image_name
 from dist_ssl.errors import UserError
+from dist_ssl.files import digest_of
 from dist_ssl.storage import local, user_cache
 from dist_ssl.storage.faults import Absent, FileFault, classify
 
@@ -28,14 +32,11 @@ class FileSample(NamedTuple):
     size: int
     modified: int
     label: int | None
+    class_name: str | None
 
     @property
     def key(self) -> str:
-        return self.path.rpartition(".")[0]
-
-    @property
-    def class_name(self) -> str | None:
-        return None if self.label is None else self.path.partition("/")[0]
+        return os.path.splitext(self.path)[0]
 
     def read(self) -> bytes:
         full_path = os.path.join(self.root, self.path)
@@ -53,46 +54,94 @@ class FileSample(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ImageFolder:
-    """`files` is `(samples, 3)`: size, time of last change, and class number or -1."""
+class FileGroup:
+    """A sample of several images, which is quick to send to a worker however many they are."""
 
-    root: str
+    first: FileSample
     paths: Names
     files: np.ndarray
-    classes: list[str]
-
-    @classmethod
-    def walk(cls, root: str) -> Self:
-        """First-level sub-folders that hold images are classes, numbered in sorted order."""
-        paths = sorted(_image_paths(root, "", (os.path.realpath(root),)))
-        classes = sorted({path.partition("/")[0] for path in paths if "/" in path})
-        numbers = {name: number for number, name in enumerate(classes)}
-        rows = (
-            (*_size_and_date(os.path.join(root, path)), numbers.get(path.partition("/")[0], -1))
-            for path in paths
-        )
-        return cls(root, Names.of(paths), np.fromiter(rows, (np.int64, 3), len(paths)), classes)
 
     def __len__(self) -> int:
         return len(self.files)
 
-    def sample(self, row: int) -> FileSample:
-        size, modified, label = self.files[row].tolist()
-        return FileSample(self.root, self.paths[row], size, modified, None if label < 0 else label)
+    def image(self, row: int) -> FileSample:
+        size, modified, _ = self.files[row].tolist()
+        return self.first._replace(path=self.paths[row], size=size, modified=modified)
+
+
+@dataclass(frozen=True)
+class ImageFolder:
+    """`files` is `(images, 3)`: size, time of last change, and place in `classes` or -1.
+
+    `starts` is None if each image is a sample, and else as `grouped` gives it.
+    """
+
+    root: str
+    paths: Names
+    files: np.ndarray
+    classes: list[Label]
+    starts: np.ndarray | None = None
+
+    @classmethod
+    def walk(cls, root: str, selection: Selection | None = None) -> Self:
+        return cls.of(root, image_paths(root, selection or Selection()))
+
+    @classmethod
+    def of(cls, root: str, paths: list[str], labels: Sequence[Label | None] | None = None) -> Self:
+        """With no `labels`, first-level sub-folders are classes. Names are numbered as sorted."""
+        if labels is None:
+            labels = [path.partition("/")[0] if "/" in path else None for path in paths]
+        classes = sorted({label for label in labels if label is not None})
+        places: dict[Label | None, int] = {label: place for place, label in enumerate(classes)}
+        rows = (
+            (*_size_and_date(os.path.join(root, path)), places.get(label, -1))
+            for path, label in zip(paths, labels, strict=True)
+        )
+        return cls(root, Names.of(paths), np.fromiter(rows, (np.int64, 3), len(paths)), classes)
+
+    def in_groups(self) -> Self:
+        """Each class as one sample, and each image that has none."""
+        places = self.files[:, 2].tolist()
+        rows, starts = grouped([it if it >= 0 else -1 - row for row, it in enumerate(places)])
+        paths = Names.of([self.paths[row] for row in rows])
+        return replace(self, paths=paths, files=self.files[rows], starts=starts)
+
+    def __len__(self) -> int:
+        return len(self.files) if self.starts is None else len(self.starts) - 1
+
+    def sample(self, number: int) -> FileSample | FileGroup:
+        if self.starts is None:
+            return self.image(number)
+        first, last = self.starts[number : number + 2]
+        ends = self.paths.ends[first : last + 1]
+        paths = Names(self.paths.text[ends[0] : ends[-1]], ends - ends[0])
+        return FileGroup(self.image(first), paths, self.files[first:last])
+
+    def image(self, row: int) -> FileSample:
+        size, modified, place = self.files[row].tolist()
+        label = None if place < 0 else self.classes[place]
+        number, name = (place, label) if isinstance(label, str) else (label, None)
+        return FileSample(self.root, self.paths[row], size, modified, number, name)
 
     def digest(self) -> str:
+        """Labels play no part, unless they make the groups."""
+        of_files = self._digest_of_files()
+        return of_files if self.starts is None else digest_of([of_files, self.starts.tolist()])
+
+    def _digest_of_files(self) -> str:
         """Of names, sizes and a piece of every file. Dates play no part, so a copy has the same."""
         key = (
             self.root,
-            hashlib.sha256(self.paths.text.tobytes() + self.files.tobytes()).hexdigest(),
+            hashlib.sha256(self.paths.text.tobytes() + self.files[:, :2].tobytes()).hexdigest(),
         )
         if known := user_cache.recall(*key):
             return known.decode()
         digest = hashlib.sha256(
             self.paths.text.tobytes() + self.files[:, 0].astype("<i8").tobytes()
         )
-        blocks = [range(row, min(row + 256, len(self))) for row in range(0, len(self), 256)]
-        with ThreadPoolExecutor(8) as pool, progress("Indexing images", len(self)) as advance:
+        count = len(self.files)
+        blocks = [range(row, min(row + 256, count)) for row in range(0, count, 256)]
+        with ThreadPoolExecutor(8) as pool, progress("Indexing images", count) as advance:
             for checksums in pool.map(self._probe, blocks):
                 digest.update(np.array(checksums, "<u4").tobytes())
                 advance(len(checksums))
@@ -101,7 +150,7 @@ class ImageFolder:
 
     def _probe(self, rows: range) -> list[int]:
         checksums = []
-        for sample in map(self.sample, rows):
+        for sample in map(self.image, rows):
             try:
                 with local.open_file(os.path.join(self.root, sample.path)) as file:
                     file.seek(max(0, sample.size - _PROBE_BYTES) // 2)
@@ -111,9 +160,19 @@ class ImageFolder:
         return checksums
 
 
-def holds_many_images(root: str) -> bool:
-    """More than the few pictures that come with a data set's description."""
-    return any(islice(_image_paths(root, "", (os.path.realpath(root),)), 10, None))
+def image_paths(root: str, selection: Selection) -> list[str]:
+    paths = sorted(_walk(root, selection.extensions))
+    arrays = accompanying_arrays(paths)
+    return [path for path in paths if path not in arrays]
+
+
+def holds_photos(root: str, more_than: int) -> bool:
+    return any(islice(_walk(root, EXTENSIONS), more_than, None))
+
+
+def _walk(root: str, extensions: frozenset[str]) -> Iterator[str]:
+    files = _file_paths(root, "", (os.path.realpath(root),))
+    return (path for path in files if is_image_name(path, extensions))
 
 
 def _size_and_date(path: str) -> tuple[int, int]:
@@ -126,7 +185,7 @@ def _size_and_date(path: str) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def _image_paths(root: str, prefix: str, ancestors: tuple[str, ...]) -> Iterator[str]:
+def _file_paths(root: str, prefix: str, ancestors: tuple[str, ...]) -> Iterator[str]:
     try:
         entries = os.scandir(os.path.join(root, prefix))
     except OSError as error:
@@ -137,8 +196,8 @@ def _image_paths(root: str, prefix: str, ancestors: tuple[str, ...]) -> Iterator
                 continue
             if _is_folder(entry):
                 if (real := os.path.realpath(entry.path)) not in ancestors:
-                    yield from _image_paths(root, f"{prefix}{entry.name}/", (*ancestors, real))
-            elif is_image_name(entry.name) and (entry.is_symlink() or entry.is_file()):
+                    yield from _file_paths(root, f"{prefix}{entry.name}/", (*ancestors, real))
+            elif entry.is_symlink() or entry.is_file():
                 yield prefix + entry.name
 
 

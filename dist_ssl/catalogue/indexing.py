@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from dist_ssl.catalogue import other_counts
-from dist_ssl.catalogue.dataset import Dataset, is_named_by, name_shards
+from dist_ssl.catalogue.dataset import Dataset, began_as_released, is_named_by, name_shards
+from dist_ssl.catalogue.selection import AS_RELEASED, Selection
 from dist_ssl.catalogue.shard_store import ShardStore
 from dist_ssl.catalogue.shards import Shard, shard_error
-from dist_ssl.catalogue.sources import list_shards
+from dist_ssl.catalogue.sources import Lister
 from dist_ssl.config.fields import is_url
 from dist_ssl.config.schema import Data
 from dist_ssl.console import progress
@@ -35,6 +36,18 @@ class Search:
     whole_names: bool = False
     # Read every shard, whatever is known of it.
     thorough: bool = False
+    # Under `data.pairs`, a sample is a group, as training needs. Else each image is one.
+    groups: bool = False
+    # A table's column of labels, if not the usual one.
+    label_field: str | None = None
+    # For the other sets of a run whose training data `is_as_released`.
+    as_released: bool = False
+
+    @property
+    def selection(self) -> Selection:
+        if self.as_released or began_as_released(self.before):
+            return AS_RELEASED
+        return Selection.of(self.settings, groups=self.groups)
 
 
 def open_dataset(search: Search, ranks: Ranks) -> Dataset:
@@ -77,7 +90,9 @@ def _list(search: Search) -> tuple[Dataset, list[int]]:
     """The data set, and the numbers of the shards that must be read before it can be used."""
     store = ShardStore(search.settings)
     # Work that goes on is held against its record, and may have begun without a forbidden folder.
-    shards, folders = list_shards(search.sources, store.storage, strict=not search.before)
+    selection = search.selection
+    lister = Lister(store.storage, selection, search.label_field, strict=not search.before)
+    shards, folders = lister.shards(search.sources), lister.folders
     if not shards:
         raise UserError(f"{', '.join(search.sources)} lists no shards.")
     name_shards(shards)
@@ -88,6 +103,11 @@ def _list(search: Search) -> tuple[Dataset, list[int]]:
     for number, shard in enumerate(shards):
         shard.name = shard.location if search.whole_names else shard.name
         shard.skipped = is_named_by(shard, skipped)
+        if shard.url not in folders:
+            shard.select(selection.over(before.get(number, shard).selection))
+            if shard.is_parquet:
+                shard.label_field = search.label_field
+                shard.is_alone = len(shards) == 1 or not selection.groups
         if shard.skipped and before:
             # Its places in the order must stay, whatever has become of the file.
             shard.count, shard.digest = before[number].count, before[number].digest
@@ -165,13 +185,13 @@ def _agree(size: int | None, recorded: int | None) -> bool:
 
 
 def _recall(shard: Shard) -> list | None:
-    known = user_cache.recall("summary", shard.url, shard.stamp)
+    known = user_cache.recall("summary", shard.url, shard.stamp, shard.rules)
     return json.loads(known) if known else None
 
 
 def _remember(shard: Shard) -> None:
     summary = json.dumps([shard.count, shard.unpacked_size, shard.digest])
-    user_cache.remember(summary.encode(), "summary", shard.url, shard.stamp)
+    user_cache.remember(summary.encode(), "summary", shard.url, shard.stamp, shard.rules)
 
 
 def _read_all(shards: dict[int, Shard], search: Search, cores: int) -> dict[int, Shard | str]:

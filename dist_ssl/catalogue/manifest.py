@@ -11,6 +11,7 @@ from urllib.parse import quote
 from pydantic import BaseModel, NonNegativeInt, TypeAdapter, ValidationError
 
 from dist_ssl.catalogue import other_counts
+from dist_ssl.catalogue.selection import OF_FIRST_MANIFESTS, Selection
 from dist_ssl.catalogue.shards import Shard, is_shard_name
 from dist_ssl.config.fields import is_url
 from dist_ssl.errors import UserError
@@ -19,7 +20,7 @@ from dist_ssl.storage.locations import beside, is_http, without_query
 from dist_ssl.storage.remote import Storage
 
 NAME = "manifest.json"
-FORMAT, VERSION = "dist-ssl-manifest", 1
+FORMAT, VERSION = "dist-ssl-manifest", 2
 # `pack` works in this folder inside its output, and removes it last.
 UNFINISHED = ".packing"
 
@@ -30,9 +31,10 @@ class _Entry(BaseModel):
     bytes: NonNegativeInt | None = None
     unpacked_bytes: NonNegativeInt | None = None
     digest: str | None = None
+    selection: Selection = Selection()
 
 
-def to_json(shards: Sequence[Shard], folder: str, classes: Sequence[str] = ()) -> str:
+def to_json(shards: Sequence[Shard], folder: str, classes: Sequence[str | int] = ()) -> str:
     """Local shards are listed relative to `folder`, so that the set can move as a whole."""
     entries = [
         _Entry(
@@ -41,7 +43,8 @@ def to_json(shards: Sequence[Shard], folder: str, classes: Sequence[str] = ()) -
             bytes=shard.size,
             unpacked_bytes=shard.unpacked_size if shard.is_compressed else None,
             digest=shard.digest,
-        ).model_dump(exclude_none=True)
+        ).model_dump(exclude_defaults=True)
+        | _selection_fields(shard.selection)
         for shard in shards
     ]
     samples = sum(entry["samples"] for entry in entries)
@@ -49,11 +52,18 @@ def to_json(shards: Sequence[Shard], folder: str, classes: Sequence[str] = ()) -
     return json.dumps({**head, "shards": entries}, indent=1) + "\n"
 
 
+def _selection_fields(selection: Selection) -> dict[str, Any]:
+    fields = {name: value for name, value in selection._asdict().items() if value}
+    return {"selection": fields} if fields else {}
+
+
 def write_new(path: Path, shards: Sequence[Shard]) -> None:
     if path.exists() or path.suffix != ".json":
         raise UserError(f"--manifest takes the name of a new .json file, which {path} is not.")
     if not all(is_shard_name(shard.url) for shard in shards):
-        raise UserError("A folder of images has no manifest. Use pack to make shards of it.")
+        raise UserError(
+            "A folder or list of images has no manifest. Use pack to make shards of it."
+        )
     write_atomically(path, to_json(shards, os.path.abspath(path.parent)))
 
 
@@ -65,9 +75,9 @@ def read(url: str, storage: Storage) -> list[Shard] | None:
     version = document.get("version")
     if isinstance(version, int) and version > VERSION:
         raise UserError(f"{url} was written by a newer dist-ssl. Upgrade to read it.")
-    if version != VERSION:
+    if version not in (1, VERSION):
         found = json.dumps(version)[:40]
-        raise UserError(f"{url} is damaged: version must be the number {VERSION}, not {found}.")
+        raise UserError(f"{url} is damaged: version must be 1 or {VERSION}, not {found}.")
     try:
         entries = TypeAdapter(list[_Entry]).validate_python(document.pop("shards", None))
     except ValidationError as error:
@@ -76,7 +86,15 @@ def read(url: str, storage: Storage) -> list[Shard] | None:
             f"{url} is damaged: shards{list(problem['loc'])}: {problem['msg']}."
         ) from None
     return [
-        Shard(_resolve(url, it.path), "", it.samples, it.bytes, it.unpacked_bytes, it.digest)
+        Shard(
+            _resolve(url, it.path),
+            "",
+            it.samples,
+            it.bytes,
+            it.unpacked_bytes,
+            it.digest,
+            selection=OF_FIRST_MANIFESTS if version == 1 else it.selection,
+        )
         for it in entries
     ]
 
@@ -93,7 +111,7 @@ def with_counts(urls: Sequence[str], storage: Storage) -> list[Shard]:
     """Shards of one folder, with whatever the files beside them say."""
     listed = {without_query(it.url): it for it in read(beside(urls[0], NAME), storage) or []}
     shards = [replace(listed.get(without_query(url), Shard(url)), url=url) for url in urls]
-    other_counts.fill_in(shards, storage)
+    other_counts.fill_in([it for it in shards if not it.is_parquet], storage)
     return shards
 
 

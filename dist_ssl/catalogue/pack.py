@@ -1,28 +1,27 @@
 """Images to shuffled WebDataset shards and a manifest. The same input gives the same bytes."""
 
-import io
 import json
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
-from PIL import Image
-
 from dist_ssl.catalogue import manifest, tars
-from dist_ssl.catalogue.folders import FileSample, ImageFolder
+from dist_ssl.catalogue.pack_input import Image, Row, list_images, shuffled
+from dist_ssl.catalogue.selection import ALL, Selection
+from dist_ssl.catalogue.shard_store import ShardStore
 from dist_ssl.catalogue.shards import Shard, is_shard_name
+from dist_ssl.config.schema import Data
 from dist_ssl.console import progress, say
-from dist_ssl.decoding.images import BadImage, Photo, no_memory_for
+from dist_ssl.decoding.images import BadImage, no_memory_for
+from dist_ssl.decoding.packing import packed
 from dist_ssl.errors import UserError
 from dist_ssl.files import sync, try_lock, write_atomically
 from dist_ssl.processes.workers import Workers, usable_cores
-from dist_ssl.randomness import Purpose, permutation
 
-_EXTENSIONS = {"JPEG": "jpg", "MPO": "jpg", "HEIF": "heic"}
-_LOSSY = ("JPEG", "MPO", "HEIF", "AVIF", "WEBP")
 _BYTES_WORTH_A_WORKER = 8 * 2**20
 
 
@@ -30,43 +29,51 @@ _BYTES_WORTH_A_WORKER = 8 * 2**20
 class _Job:
     path: Path
     first_key: int
-    samples: list[FileSample]
+    samples: list[list[Image]]
     max_side: int | None
+    groups: bool
 
 
-def pack(folder: Path, out: Path, shard_size: int, max_side: int | None) -> list[Shard]:
-    """Images that cannot be decoded are named and left out."""
-    images = ImageFolder.walk(os.path.abspath(folder))
-    if not len(images):
-        raise UserError(f"{folder} holds no images.")
-    order = permutation(len(images), Purpose.PACK)
-    firsts = range(0, len(images), shard_size)
-    count = min(usable_cores(), len(firsts), int(images.files[:, 0].sum()) // _BYTES_WORTH_A_WORKER)
+def pack(
+    source: Path | str,
+    out: Path,
+    shard_size: int,
+    max_side: int | None,
+    *,
+    groups: bool = False,
+    label_field: str | None = None,
+    settings: Data | None = None,
+) -> list[Shard]:
+    """Images that cannot be decoded are named and left out. With `groups`, a class is a sample."""
+    settings = settings or Data()
+    images, classes = list_images(source, settings, label_field)
+    if not images:
+        raise UserError(f"{source} holds no images.")
+    if groups and all(image.label is None for image in images):
+        raise UserError(f"--groups needs sub-folders or a column of labels, and {source} has none.")
+    samples = shuffled(images, groups=groups)
+    firsts = range(0, len(samples), shard_size)
+    size = sum(image.size for image in images)
+    count = min(usable_cores(), len(firsts), size // _BYTES_WORTH_A_WORKER)
+    write = partial(_write_shard, store=ShardStore(settings))
     shards = []
     with (
         _staging(out) as stage,
-        Workers(_write_shard, count * (count > 1)) as workers,
-        progress("Packing", len(images)) as advance,
+        Workers(write, count * (count > 1)) as workers,
+        progress("Packing", len(samples)) as advance,
     ):
-        jobs = (
-            _Job(
-                stage / f"shard-{number:06d}.tar",
-                first,
-                [images.sample(row) for row in order[first : first + shard_size]],
-                max_side,
-            )
-            for number, first in enumerate(firsts)
-        )
-        for shard, faults in workers.map(jobs):
+        jobs = [
+            _Job(stage / f"shard-{n:06d}.tar", at, samples[at : at + shard_size], max_side, groups)
+            for n, at in enumerate(firsts)
+        ]
+        for job, (shard, faults) in zip(jobs, workers.map(jobs), strict=True):
             shards.append(shard)
             for fault in faults:
                 say(f"Left out {fault}.")
-            advance((shard.count or 0) + len(faults))
+            advance(len(job.samples))
         if not any(shard.count for shard in shards):
-            raise UserError(f"None of the {len(images):,} images in {folder} can be read.")
-        write_atomically(
-            stage / manifest.NAME, manifest.to_json(shards, str(stage), images.classes)
-        )
+            raise UserError(f"None of the {len(images):,} images in {source} can be read.")
+        write_atomically(stage / manifest.NAME, manifest.to_json(shards, str(stage), classes))
     return [replace(shard, url=str(out / Path(shard.url).name)) for shard in shards]
 
 
@@ -97,40 +104,43 @@ def _staging(out: Path) -> Iterator[Path]:
     shutil.rmtree(stage)
 
 
-def _write_shard(job: _Job) -> tuple[Shard, list[str]]:
+def _write_shard(job: _Job, store: ShardStore) -> tuple[Shard, list[str]]:
     from webdataset import TarWriter  # Late, since it imports torch.
 
     faults = []
+    selection = Selection(ALL, groups=True) if job.groups else Selection()
     with job.path.open("w+b") as file:
         with TarWriter(file, encoder=False, mtime=0) as archive:
             for key, sample in enumerate(job.samples, job.first_key):
-                try:
-                    archive.write({"__key__": f"{key:09d}", **_members(sample, job.max_side)})
-                except BadImage as reason:
-                    faults.append(f"{sample.path}: {reason}")
-                except MemoryError:
-                    raise no_memory_for(sample.path) from None
-        table = tars.scan(file)
+                written = 0
+                for image in sample:
+                    try:
+                        members = _members(image, store, job, written)
+                    except BadImage as reason:
+                        faults.append(f"{image.path}: {reason}")
+                        continue
+                    except MemoryError:
+                        raise no_memory_for(image.path) from None
+                    archive.write({"__key__": f"{key:09d}", **members})
+                    written += 1
+        table = tars.scan(file, selection=selection)
         os.fsync(file.fileno())
-    return Shard(str(job.path), count=len(table), size=table.tar_size, digest=table.digest), faults
+    return Shard(
+        str(job.path),
+        count=len(table),
+        size=table.tar_size,
+        digest=table.digest,
+        selection=selection,
+    ), faults
 
 
-def _members(sample: FileSample, max_side: int | None) -> dict[str, bytes]:
-    content = sample.read()
-    photo = Photo(content)
-    kind = str(photo.format)
-    if max_side is None or max(photo.size) <= max_side:
-        photo.pixels(reduction=8)  # Only to see that it decodes.
-    else:
-        across, down = (max(1, round(side * max_side / max(photo.size))) for side in photo.size)
-        # Reduced decoding is coarse, so leave half of the shrinking to the filter.
-        image = photo.pixels(max(photo.size) / max_side / 2)
-        image = image.resize((across, down), Image.Resampling.LANCZOS)
-        kind, buffer = "JPEG" if kind in _LOSSY else "PNG", io.BytesIO()
-        image.save(buffer, kind, quality=95)
-        content = buffer.getvalue()
-    members = {_EXTENSIONS.get(kind, kind.lower()): content}
-    if sample.label is not None:
-        members["cls"] = str(sample.label).encode()
-    members["json"] = json.dumps({"path": sample.path, "class_name": sample.class_name}).encode()
+def _members(image: Image, store: ShardStore, job: _Job, place: int) -> dict[str, bytes]:
+    """A group's images are numbered, and share one label."""
+    content = image.read(store) if isinstance(image, Row) else image.read()
+    extension, content = packed(content, job.max_side)
+    prefix = f"{place}." * job.groups
+    fields = json.dumps({"path": image.path, "class_name": image.class_name})
+    members = {prefix + extension: content, prefix + "json": fields.encode()}
+    if image.label is not None and place == 0:
+        members["cls"] = str(image.label).encode()
     return members

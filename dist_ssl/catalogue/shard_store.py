@@ -1,7 +1,8 @@
-"""Opens a shard wherever it lies, as a local tar file with a checked table."""
+"""Opens a shard wherever it lies, as a local file with a checked table."""
 
 import os
 import random
+import shutil
 import time
 import uuid
 from collections import OrderedDict
@@ -12,14 +13,18 @@ from functools import cache, cached_property
 from typing import BinaryIO, TypeVar
 
 from dist_ssl.catalogue import copies, tars
-from dist_ssl.catalogue.shards import Shard
+from dist_ssl.catalogue.selection import Unfit
+from dist_ssl.catalogue.shards import Shard, shard_error
 from dist_ssl.catalogue.tars import Table
+from dist_ssl.config.fields import is_url
 from dist_ssl.config.schema import Data
+from dist_ssl.errors import UserError
 from dist_ssl.files import digest_of
 from dist_ssl.storage import local, user_cache
 from dist_ssl.storage.faults import FileFault
-from dist_ssl.storage.node_cache import NodeCache, TryAgain
+from dist_ssl.storage.node_cache import NodeCache, Part, TryAgain
 from dist_ssl.storage.remote import Storage
+from dist_ssl.storage.service import BLOCK
 
 T = TypeVar("T", bound=Table | None)
 
@@ -69,6 +74,15 @@ class ShardStore:
         with file:
             yield file.fileno(), copies.MendingTable(**vars(_checked(shard, table)), mend=mend)
 
+    @contextmanager
+    def reading(self, shard: Shard) -> Iterator[tuple[int, Table]]:
+        """As `open`, with faults worded for the user."""
+        try:
+            with self.open(shard) as opened:
+                yield opened
+        except FileFault as fault:
+            raise shard_error([(shard, str(fault))], self.settings.skip_shards) from None
+
     def retire(self, shard: Shard) -> None:
         if shard.needs_cache:
             self.cache.retire(self._key(shard))
@@ -84,16 +98,17 @@ class ShardStore:
         return table
 
     def _table_in_place(self, shard: Shard, file: BinaryIO) -> Table:
-        stamp = local.stamp(os.fstat(file.fileno()))
+        version = digest_of([local.stamp(os.fstat(file.fileno())), shard.rules])
 
         def load() -> Table:
-            if known := user_cache.recall("table", shard.url, stamp):
+            if known := user_cache.recall("table", shard.url, version):
                 return Table.from_bytes(known)
-            table = tars.scan(file, self.storage.beat)
-            user_cache.remember(table.to_bytes(), "table", shard.url, stamp)
+            with _naming(shard):
+                table = tars.scan(file, self.storage.beat, shard.selection)
+            user_cache.remember(table.to_bytes(), "table", shard.url, version)
             return table
 
-        return self._held(shard, stamp, load)
+        return self._held(shard, version, load)
 
     def _key(self, shard: Shard) -> str:
         version = shard.stamp or shard.digest
@@ -102,7 +117,8 @@ class ShardStore:
                 self._stamps[shard.url] = self.size_and_stamp(shard.url)[1]
             version = self._stamps[shard.url]
         # A token may change between launches, but without a digest it may be all that differs.
-        return digest_of([copies.LAYOUT, shard.url if shard.stamp else shard.location, version])
+        place = shard.url if shard.stamp else shard.location
+        return digest_of([copies.LAYOUT, place, version, shard.rules])
 
     def _copy(self, shard: Shard, key: str) -> tuple[BinaryIO, Table]:
         while not (found := self._cached(shard, key)):
@@ -127,14 +143,39 @@ class ShardStore:
         return file, table
 
     def _fetch(self, shard: Shard, key: str) -> tuple[BinaryIO, Table]:
-        beat = self.storage.beat
-        with self.cache.part(shard.unpacked_size or shard.size or 0, beat) as copy:
-            with self.storage.open(shard.url) as source:
-                copies.write_tar(source, copy, compressed=shard.is_compressed)
-            with self.cache.own_faults():
-                table = _checked(shard, tars.scan(copy.file, beat))
+        unpack = self._unpack_parquet if shard.is_parquet else self._unpack_tar
+        size = shard.unpacked_size or shard.size or 0
+        with self.cache.part(size, self.storage.beat) as copy, _naming(shard):
+            table = _checked(shard, unpack(shard, copy))
             copies.write_table(table, copy, key)
             return self.cache.publish(copy, key), table
+
+    def _unpack_tar(self, shard: Shard, copy: Part) -> Table:
+        with self.storage.open(shard.url) as source:
+            copies.write_tar(source, copy, compressed=shard.is_compressed)
+        with self.cache.own_faults():
+            return tars.scan(copy.file, self.storage.beat, shard.selection)
+
+    def _unpack_parquet(self, shard: Shard, copy: Part) -> Table:
+        from dist_ssl.catalogue import parquet  # Late, since pyarrow is slow to import.
+
+        if not is_url(shard.url):
+            with local.open_file(shard.url) as source:
+                return parquet.unpack(source, copy, shard)
+        # Its index is at its end, and a server need not give out parts of a file.
+        with self.cache.part(0, self.storage.beat, beside=copy) as download:
+            with self.storage.open(shard.url) as source:
+                shutil.copyfileobj(source, download, BLOCK)
+            download.trim()
+            return parquet.unpack(download.file, copy, shard)
+
+
+@contextmanager
+def _naming(shard: Shard) -> Iterator[None]:
+    try:
+        yield
+    except Unfit as words:
+        raise UserError(f"{shard.location} {words}") from None
 
 
 def _checked(shard: Shard, table: Table) -> Table:

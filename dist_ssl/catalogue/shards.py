@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from dist_ssl.catalogue.selection import Selection
 from dist_ssl.config.fields import is_url
 from dist_ssl.errors import UserError
 from dist_ssl.redaction import redact_urls
@@ -13,17 +14,18 @@ from dist_ssl.storage.faults import Forbidden
 from dist_ssl.storage.locations import without_query
 
 COMPRESSED = (".tar.gz", ".tgz")
-EXTENSIONS = (".tar", *COMPRESSED)
+TARS = (".tar", *COMPRESSED)
+PARQUET = (".parquet", ".parq", ".pq")
 
 
-def is_shard_name(location: str) -> bool:
+def is_shard_name(location: str, extensions: tuple[str, ...] = TARS + PARQUET) -> bool:
     name = without_query(location).rpartition("/")[2]
-    return name.lower().endswith(EXTENSIONS) and not name.startswith(".")
+    return name.lower().endswith(extensions) and not name.startswith(".")
 
 
 @dataclass(slots=True)
 class Shard:
-    """A tar file, or a whole folder of images."""
+    """A tar or Parquet file, or all the images of a folder or a CSV file."""
 
     url: str
     # Short, free of credentials and unique in its data set.
@@ -38,14 +40,38 @@ class Shard:
     skipped: bool = False
     # The count is another program's, and may be a little off.
     count_is_hearsay: bool = False
+    selection: Selection = Selection()  # noqa: RUF009
+    # For Parquet: the column of labels, if not the usual one, and whether its set has no other.
+    label_field: str | None = None
+    is_alone: bool = True
+
+    def select(self, selection: Selection) -> None:
+        """What was counted under other rules is forgotten."""
+        if self.count_is_hearsay:
+            # Other programs count a sample once, however many images it has.
+            holds = selection.groups or selection.photos_only or selection.takes_one
+        else:
+            holds = selection.gives_the_samples_of(self.selection)
+        if not holds:
+            self.count, self.digest, self.count_is_hearsay = None, None, False
+        self.selection = selection
+
+    @property
+    def rules(self) -> tuple:
+        """With the file's content, these decide its index."""
+        return self.selection, self.label_field, self.is_alone
 
     @property
     def location(self) -> str:
         return redact_urls(self.url) if is_url(self.url) else self.url
 
     @property
+    def is_parquet(self) -> bool:
+        return is_shard_name(self.url, PARQUET)
+
+    @property
     def is_compressed(self) -> bool:
-        return without_query(self.url).lower().endswith(COMPRESSED)
+        return without_query(self.url).lower().endswith(COMPRESSED + PARQUET)
 
     @property
     def needs_cache(self) -> bool:

@@ -5,44 +5,148 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import islice
 
 from braceexpand import braceexpand
 
-from dist_ssl.catalogue import manifest
-from dist_ssl.catalogue.folders import ImageFolder, holds_many_images
-from dist_ssl.catalogue.shards import Shard, is_shard_name
+from dist_ssl.catalogue import csv_files, manifest
+from dist_ssl.catalogue.folders import ImageFolder, holds_photos, image_paths
+from dist_ssl.catalogue.selection import Selection
+from dist_ssl.catalogue.shards import PARQUET, TARS, Shard, is_shard_name
 from dist_ssl.config.fields import is_url
 from dist_ssl.errors import UserError
 from dist_ssl.storage.locations import is_http, parent_of, without_query
 from dist_ssl.storage.remote import Storage
 
 MOST_SHARDS = 2_000_000
+# A data set's description comes with a few.
+_STRAY_PHOTOS = 10
 
 
-def list_shards(
-    sources: Sequence[str], storage: Storage, *, strict: bool = True
-) -> tuple[list[Shard], dict[str, ImageFolder]]:
-    """Shards in listed order, and sorted within a folder or glob. Counts are filled in if given.
+@dataclass
+class Lister:
+    storage: Storage
+    selection: Selection = field(default_factory=Selection)
+    label_field: str | None = None
+    # Unless so, a glob passes over the sub-folders that are absent or forbidden.
+    strict: bool = True
+    # The images of the shards that are folders or CSV files, by URL.
+    folders: dict[str, ImageFolder] = field(default_factory=dict)
 
-    Unless `strict`, a glob passes over the sub-folders that are absent or forbidden.
-    """
-    found: list[Shard | str] = []
-    folders: dict[str, ImageFolder] = {}
-    for source in sources:
-        for location in _expand_braces(source):
-            found += _list_one(location, storage, folders, strict)
-    by_folder: dict[str, list[str]] = defaultdict(list)
-    for item in found:
-        if isinstance(item, str):
-            by_folder[parent_of(item)].append(item)
-    counted: dict[str, Shard] = {}
-    for folder, urls in by_folder.items():
+    def shards(self, sources: Sequence[str]) -> list[Shard]:
+        """In listed order, and sorted within a folder or glob. Counts are filled in if given."""
+        found = [
+            it for source in sources for one in _expand_braces(source) for it in self._one(one)
+        ]
+        by_folder: dict[str, list[str]] = defaultdict(list)
+        for item in found:
+            if isinstance(item, str):
+                by_folder[parent_of(item)].append(item)
+        counted: dict[str, Shard] = {}
+        for folder, urls in by_folder.items():
+            _refuse_unfinished(folder)
+            counted |= {shard.url: shard for shard in manifest.with_counts(urls, self.storage)}
+        shards = [counted[item] if isinstance(item, str) else item for item in found]
+        _refuse_repeats(shards)
+        return shards
+
+    def _one(self, location: str) -> Sequence[Shard | str]:
+        path = without_query(location)
+        if glob.has_magic(path) and not os.path.exists(path):
+            return self._pattern(location)
+        if os.path.isdir(path):
+            return self._folder(location)
+        if is_shard_name(path):
+            return [location]
+        if path.endswith(".json"):
+            shards = manifest.read(location, self.storage)
+            if shards is None:
+                raise UserError(f"{location} is missing, or is not a dist-ssl manifest.")
+            return shards
+        if is_shard_name(path, csv_files.EXTENSIONS):
+            return self._csv(location)
+        if not is_url(path):
+            other = "is not a folder, shard, manifest, or CSV or Parquet table"
+            raise UserError(f"{location} {other if os.path.exists(path) else 'does not exist'}.")
+        return self._folder(location)
+
+    def _pattern(self, location: str) -> Sequence[Shard | str]:
+        if is_url(location):
+            matches = self.storage.glob(location, strict=self.strict)
+        else:
+            matches = sorted(glob.glob(location, recursive=True))
+        if urls := _shard_files(matches):
+            return urls
+        if tables := [it for it in matches if is_shard_name(it, csv_files.EXTENSIONS)]:
+            return [shard for table in tables for shard in self._csv(table)]
+        raise UserError(
+            f"The pattern {location} matches no .tar, .tar.gz, .tgz, .parquet or .csv file."
+        )
+
+    def _csv(self, table: str) -> list[Shard]:
+        if is_url(table):
+            raise UserError(
+                f"{table}: a CSV file and its images must be local. Download them, or serve the "
+                "shards that `dist-ssl pack` makes of them."
+            )
+        return self._in_place(table, csv_files.read(table, self.label_field))
+
+    def _folder(self, location: str) -> Sequence[Shard | str]:
+        folder = without_query(location).rstrip("/")
+        query = location[len(without_query(location)) :]
         _refuse_unfinished(folder)
-        counted |= {shard.url: shard for shard in manifest.with_counts(urls, storage)}
-    shards = [counted[item] if isinstance(item, str) else item for item in found]
-    _refuse_repeats(shards)
-    return shards, folders
+        listed = manifest.read(f"{folder}/{manifest.NAME}{query}", self.storage) or []
+        if listed and is_http(folder):
+            return listed
+        if is_url(folder):
+            names = self.storage.glob(f"{folder}/*{query}")
+        else:
+            names = sorted(glob.glob(f"{glob.escape(folder)}/*"))
+        known = {shard.url for shard in listed}
+        others = [url for url in _shard_files([*known, *names]) if url not in known]
+        if others and not listed and not is_url(folder):
+            others = self._among_images(folder, others)
+        if listed or others:
+            return [*listed, *others]
+        if is_url(folder):
+            raise UserError(f"{location} holds no shards. Name them with a pattern or a manifest.")
+        images = csv_files.read_folder(folder, self.selection, self.label_field)
+        if not len(images):
+            raise UserError(
+                f"{location} holds no shards and no images. For shards in sub-folders, give a "
+                f"pattern such as '{folder}/**/*.tar' or '{folder}/**/train*.parquet'."
+            )
+        return self._in_place(folder, images)
+
+    def _among_images(self, folder: str, shards: list[str]) -> list[str]:
+        """Parquet files among images describe them, and are not the data."""
+        if is_shard_name(shards[0], PARQUET):
+            return [] if _is_folder_of_images(folder, shards[0], self.selection) else shards
+        if holds_photos(folder, _STRAY_PHOTOS):
+            raise UserError(
+                f"{folder} holds both shards and images. For the shards, give a pattern such as "
+                f"'{folder}/*.tar'; for the images, move {shards[0]} and its like away."
+            )
+        return shards
+
+    def _in_place(self, url: str, images: ImageFolder) -> list[Shard]:
+        images = self.folders[url] = images.in_groups() if self.selection.groups else images
+        return [Shard(url, count=len(images), digest=images.digest(), selection=self.selection)]
+
+
+def _is_folder_of_images(folder: str, table: str, selection: Selection) -> bool:
+    from dist_ssl.catalogue import parquet  # Late, since pyarrow is slow to import.
+
+    if holds_photos(folder, 0 if selection.plain_folders else _STRAY_PHOTOS):
+        return True
+    return parquet.lacks_images(table) and bool(image_paths(folder, selection))
+
+
+def _shard_files(names: Sequence[str]) -> list[str]:
+    """img2dataset leaves a Parquet file of captions beside each tar."""
+    tars = [it for it in names if is_shard_name(it, TARS)]
+    return tars or [it for it in names if is_shard_name(it, PARQUET)]
 
 
 def _expand_braces(source: str) -> list[str]:
@@ -63,66 +167,6 @@ def _refuse_huge_ranges(source: str) -> None:
     for first, last in re.findall(r"\{(\d+)\.\.(\d+)\}", source):
         if abs(int(last) - int(first)) >= MOST_SHARDS:
             raise UserError(f"{source} names more than {MOST_SHARDS:,} shards.")
-
-
-def _list_one(
-    location: str, storage: Storage, folders: dict[str, ImageFolder], strict: bool
-) -> Sequence[Shard | str]:
-    path = without_query(location)
-    if glob.has_magic(path) and not os.path.exists(path):
-        matches = (
-            storage.glob(location, strict=strict)
-            if is_url(path)
-            else sorted(glob.glob(path, recursive=True))
-        )
-        urls = [url for url in matches if is_shard_name(url)]
-        if not urls:
-            raise UserError(f"The pattern {location} matches no .tar, .tar.gz or .tgz file.")
-        return urls
-    if is_shard_name(path) and not os.path.isdir(path):
-        return [location]
-    if path.endswith(".json"):
-        shards = manifest.read(location, storage)
-        if shards is None:
-            raise UserError(f"{location} is missing, or is not a dist-ssl manifest.")
-        return shards
-    if not is_url(path) and not os.path.isdir(path):
-        kind = "is not a folder, shard or manifest" if os.path.exists(path) else "does not exist"
-        raise UserError(f"{location} {kind}.")
-    return _list_folder(location, storage, folders)
-
-
-def _list_folder(
-    location: str, storage: Storage, folders: dict[str, ImageFolder]
-) -> Sequence[Shard | str]:
-    folder = without_query(location).rstrip("/")
-    query = location[len(without_query(location)) :]
-    _refuse_unfinished(folder)
-    listed = manifest.read(f"{folder}/{manifest.NAME}{query}", storage) or []
-    if listed and is_http(folder):
-        return listed
-    if is_url(folder):
-        names = storage.glob(f"{folder}/*{query}")
-    else:
-        names = sorted(glob.glob(f"{glob.escape(folder)}/*"))
-    known = {shard.url for shard in listed}
-    others = [url for url in names if is_shard_name(url) and url not in known]
-    if others and not listed and not is_url(folder) and holds_many_images(folder):
-        raise UserError(
-            f"{location} holds both shards and images. For the shards, give a pattern such as "
-            f"'{folder}/*.tar'; for the images, move {others[0]} and its like away."
-        )
-    if listed or others:
-        return [*listed, *others]
-    if is_url(folder):
-        raise UserError(f"{location} holds no shards. Name them with a pattern or a manifest.")
-    images = folders[folder] = ImageFolder.walk(folder)
-    if not len(images):
-        raise UserError(
-            f"{location} holds no shards and no images. For shards in sub-folders, give a "
-            f"pattern such as '{folder}/**/*.tar'."
-        )
-    return [Shard(folder, count=len(images), digest=images.digest())]
 
 
 def _refuse_unfinished(folder: str) -> None:

@@ -9,12 +9,15 @@ import os
 import tarfile
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import BinaryIO, Self
 
 import numpy as np
 
+from dist_ssl.catalogue.members import KeyOf, choose, stem_of
+from dist_ssl.catalogue.selection import Selection
 from dist_ssl.decoding.images import MOST_BYTES, BadImage, check_size, is_image_name
 from dist_ssl.storage.faults import FileFault
 
@@ -44,17 +47,53 @@ class Names:
         return str(encoded, "utf-8", "surrogateescape")
 
 
+def grouped(groups: Sequence[Hashable]) -> tuple[np.ndarray, np.ndarray]:
+    """The rows, group by group as they first appear, and where each group starts, then the end."""
+    numbers: dict[Hashable, int] = {}
+    of_rows = np.array([numbers.setdefault(it, len(numbers)) for it in groups], np.int64)
+    starts = np.concatenate([[0], np.bincount(of_rows).cumsum()])
+    return np.argsort(of_rows, kind="stable"), starts
+
+
 @dataclass(frozen=True)
 class Table:
-    """`spans` is `(samples, 3, 3)`: for image, label and JSON, the offset, size and CRC-32."""
+    """`spans` is `(images, 3, 3)`: for image, label and JSON, the offset, size and CRC-32.
+
+    `starts` is empty if each image is a sample, and else as `grouped` gives it.
+    """
 
     keys: Names
     spans: np.ndarray
+    starts: np.ndarray
     digest: str
     tar_size: int
 
+    @classmethod
+    def of(
+        cls,
+        keys: list[str],
+        spans: np.ndarray,
+        size: int,
+        groups: Sequence[Hashable] = (),
+        digested: Sequence[int] = (IMAGE, LABEL, JSON),
+    ) -> Self:
+        starts = np.empty(0, np.int64)
+        if groups:
+            rows, starts = grouped(groups)
+            keys, spans = [keys[row] for row in rows], spans[rows]
+        names = Names.of(keys)
+        digest = hashlib.sha256(names.text.tobytes())
+        for numbers in (spans[:, list(digested), 1:], starts):
+            digest.update(numbers.astype("<i8").tobytes())
+        return cls(names, spans, starts, digest.hexdigest()[:24], size)
+
     def __len__(self) -> int:
-        return len(self.spans)
+        return len(self.starts[1:]) or len(self.spans)
+
+    def rows(self, sample: int) -> range:
+        if len(self.starts):
+            return range(*self.starts[sample : sample + 2])
+        return range(sample, sample + 1)
 
     def read(self, descriptor: int, row: int, part: int) -> bytes | None:
         offset, size, checksum = self.spans[row, part].tolist()
@@ -79,6 +118,7 @@ class Table:
             text=self.keys.text,
             ends=self.keys.ends,
             spans=self.spans,
+            starts=self.starts,
             digest=self.digest,
             tar_size=self.tar_size,
         )
@@ -88,23 +128,29 @@ class Table:
     def from_bytes(cls, content: bytes) -> Self:
         arrays = np.load(io.BytesIO(content), allow_pickle=False)
         keys = Names(arrays["text"], arrays["ends"])
-        return cls(keys, arrays["spans"], str(arrays["digest"]), int(arrays["tar_size"]))
+        digest, size = str(arrays["digest"]), int(arrays["tar_size"])
+        return cls(keys, arrays["spans"], arrays["starts"], digest, size)
 
 
-def scan(file: BinaryIO, beat: Callable[[], None] = lambda: None) -> Table:
+def scan(
+    file: BinaryIO, beat: Callable[[], None] = lambda: None, selection: Selection | None = None
+) -> Table:
     """Index an uncompressed tar, calling `beat` as it goes. Raises FileFault if it is damaged."""
-    images: list[tuple[str, Span]] = []
+    selection = selection or Selection()
+    found: list[tuple[str, Span]] = []
     companions: dict[tuple[str, int], list[Span]] = defaultdict(list)
-    for name, span in _members(file, beat):
+    for name, span in _members(file, beat, selection.extensions):
         stem, _, extension = name.rpartition(".")
         if extension.lower() in _PARTS:
             companions[stem, _PARTS[extension.lower()]].append(span)
         else:
-            images.append((stem, span))
-    keys, spans = _pair_up(images, companions)
-    names = Names.of(keys)
-    content = names.text.tobytes() + spans[:, :, 1:].astype("<i8").tobytes()
-    return Table(names, spans, hashlib.sha256(content).hexdigest()[:24], file.seek(0, os.SEEK_END))
+            found.append((name, span))
+    described = {stem for stem, _ in companions}
+    counts, key_of = choose([name for name, _ in found], described, selection)
+    images = [(stem_of(name), span) for name, span in compress(found, counts)]
+    keys, spans = _pair_up(images, companions, key_of)
+    groups = [key_of(stem) for stem, _ in images] if selection.groups else []
+    return Table.of(keys, spans, file.seek(0, os.SEEK_END), groups)
 
 
 def check_start(start: bytes) -> None:
@@ -117,7 +163,9 @@ def check_start(start: bytes) -> None:
             raise FileFault(f"is not a tar file ({error} at its start)") from None
 
 
-def _members(file: BinaryIO, beat: Callable[[], None]) -> list[tuple[str, Span]]:
+def _members(
+    file: BinaryIO, beat: Callable[[], None], extensions: frozenset[str]
+) -> list[tuple[str, Span]]:
     members: list[tuple[str, Span]] = []
     link_targets: dict[str, Span] = {}
     file.seek(0)
@@ -126,7 +174,7 @@ def _members(file: BinaryIO, beat: Callable[[], None]) -> list[tuple[str, Span]]
             while (member := archive.next()) is not None:
                 archive.members.clear()  # type: ignore[attr-defined]
                 beat()
-                if member.isdir() or not _is_wanted(member.name):
+                if member.isdir() or not _is_wanted(member.name, extensions):
                     continue
                 span = link_targets.get(member.linkname, _ABSENT) if member.islnk() else _ABSENT
                 if member.isreg() and not member.issparse():
@@ -142,11 +190,11 @@ def _members(file: BinaryIO, beat: Callable[[], None]) -> list[tuple[str, Span]]
     return members
 
 
-def _is_wanted(name: str) -> bool:
+def _is_wanted(name: str, extensions: frozenset[str]) -> bool:
     base = name.rpartition("/")[2]
     if base.startswith("._") or "__MACOSX/" in name:
         return False
-    return is_image_name(base) or base.rpartition(".")[2].lower() in _PARTS
+    return is_image_name(base, extensions) or base.rpartition(".")[2].lower() in _PARTS
 
 
 def _check_ending(file: BinaryIO, end: int) -> None:
@@ -159,22 +207,16 @@ def _check_ending(file: BinaryIO, end: int) -> None:
         raise FileFault("is cut short: the end-of-archive marker is missing")
 
 
-def _first_dot_key(stem: str) -> str:
-    """WebDataset's key: the name up to the first dot of its last part."""
-    folder, slash, base = stem.rpartition("/")
-    return folder + slash + base.partition(".")[0]
-
-
 def _pair_up(
-    images: list[tuple[str, Span]], companions: dict[tuple[str, int], list[Span]]
+    images: list[tuple[str, Span]], companions: dict[tuple[str, int], list[Span]], key_of: KeyOf
 ) -> tuple[list[str], np.ndarray]:
-    """Every image is a sample. It takes the label and JSON of its stem, else of its key."""
+    """Each image takes the label and JSON of its stem, else of its key."""
     stems = Counter(stem for stem, _ in images)
-    short_keys = Counter(_first_dot_key(stem) for stem, _ in images)
+    short_keys = Counter(key_of(stem) for stem, _ in images)
     seen: Counter[str] = Counter()
     keys, spans = [], []
     for stem, image in images:
-        key = _first_dot_key(stem)
+        key = key_of(stem)
         keys.append(key if short_keys[key] == 1 else stem)
         spans.append(image)
         for part in (LABEL, JSON):

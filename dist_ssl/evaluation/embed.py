@@ -44,7 +44,8 @@ def embed(
         # Not to be stopped halfway: its thread could take the lock after we have left.
         before = world.on_first(lambda: folder.claim(held), stop_after=None)
         known = recorded_shards(before["shards"]) if before else []
-        dataset = open_dataset(Search([data], config.data, known), world)
+        search = Search([data], config.data, known, label_field=config.eval.label_field)
+        dataset = open_dataset(search, world)
         job = {
             "checkpoint": os.path.abspath(checkpoint.path),
             "weights": hashlib.sha256(checkpoint.files[checkpoints.MODEL]).hexdigest(),

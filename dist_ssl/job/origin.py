@@ -85,7 +85,8 @@ def open_training_data(
 ) -> Dataset:
     """A collective. The data must be that of the checkpoint, if there is one."""
     before = recorded_shards(checkpoint.data["shards"]) if checkpoint else []
-    dataset = own_data or open_dataset(Search(config.data.train or [], config.data, before), world)
+    search = Search(config.data.train or [], config.data, before, groups=True)
+    dataset = own_data or open_dataset(search, world)
     skipped = config.data.skip_shards
     try:
         if checkpoint:

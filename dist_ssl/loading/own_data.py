@@ -94,7 +94,8 @@ def _digest(items: Any, count: int) -> str:
 def _probe(items: Any, sample: OwnSample) -> list[Any]:
     try:
         image, label = get_item(items, sample, int(mix(sample.number)[0]))
-        pixels = open_given(image, sample.name).array()
+        photo = open_given(image, sample.name)
+        pixels = photo.array() if photo.stored.plain else photo.values()
     except BadImage:
         return []
     except MemoryError:

@@ -13,15 +13,15 @@ import numpy as np
 
 from dist_ssl.catalogue import tars
 from dist_ssl.catalogue.dataset import Sample, TarSample
+from dist_ssl.catalogue.folders import FileGroup, FileSample
 from dist_ssl.catalogue.shard_store import ShardStore
-from dist_ssl.catalogue.shards import shard_error
 from dist_ssl.decoding.given import open_given
 from dist_ssl.decoding.images import BadImage, Photo, no_memory_for
 from dist_ssl.errors import UserError
 from dist_ssl.loading.own_data import OwnSample, get_item, plain_label
-from dist_ssl.randomness import Purpose, mix
-from dist_ssl.storage.faults import FileFault
+from dist_ssl.randomness import Purpose, mix, uniforms
 from dist_ssl.views.geometry import Cutter, Source
+from dist_ssl.views.pixels import OtherFormat
 from dist_ssl.views.user_code import kept_generators
 
 
@@ -36,8 +36,10 @@ class About(NamedTuple):
     fault: str | None = None
 
 
-# Takes a sample's place in the block, its description, and a way to open it.
-_Cut = Callable[[int, About, Callable[[], Source]], None]
+# An image's description, and a way to open it.
+_Image = tuple[About, Callable[[], Source]]
+# Takes a sample's place in the block, and its image or its pair of them.
+_Cut = Callable[[int, list[_Image]], None]
 
 
 @dataclass
@@ -52,27 +54,33 @@ class Reader:
     def read(
         self, samples: Sequence[Sample], seeds: np.ndarray, pixels: Sequence[np.ndarray]
     ) -> list[About]:
-        """Write each sample's views into `pixels`, one `(N, S, S, 3)` uint8 array for each view."""
+        """Write each sample's views into `pixels`, one `(N, S, S, C)` array for each view."""
         draws, beat = self.cutter.draws(seeds), self.store.storage.beat
         abouts = [About("")] * len(samples)
 
-        def cut(place: int, about: About, source: Callable[[], Source]) -> None:
+        def cut(place: int, images: list[_Image]) -> None:
             beat()
-            abouts[place] = about
-            try:
-                views = self.cutter.cut(source(), draws[place])
-            except BadImage as reason:
-                abouts[place] = about._replace(fault=f"{_name(samples[place], about)}: {reason}")
-                return
-            except MemoryError:
-                raise no_memory_for(_name(samples[place], about)) from None
-            for target, view in zip(pixels, views, strict=True):
-                target[place] = view
+            abouts[place] = images[0][0]
+            for turn, (about, source) in enumerate(images):
+                # The images of a pair take turns at the views.
+                only = range(turn, len(pixels), len(images))
+                try:
+                    views = self.cutter.cut(source(), draws[place], only)
+                except BadImage as reason:
+                    fault = f"{name_of(samples[place], about)}: {reason}"
+                    abouts[place] = about._replace(fault=fault)
+                    return
+                except OtherFormat as error:
+                    raise UserError(f"{name_of(samples[place], about)} {error}") from None
+                except MemoryError:
+                    raise no_memory_for(name_of(samples[place], about)) from None
+                for number, view in zip(only, views, strict=True):
+                    pixels[number][place] = view
 
         seeds_generators = self.items is not None or self.cutter.transform is not None
         with kept_generators() if seeds_generators else nullcontext():
             if self.items is None:
-                self._read_stored(samples, cut)
+                self._read_stored(samples, seeds[:, 0], cut)
             else:
                 self._read_own(samples, seeds[:, 0], cut)
         return abouts
@@ -85,53 +93,68 @@ class Reader:
             about = About(str(it.number))
             if self.describe:
                 about = _with_label(about, plain_label(label, it))
-            cut(place, about, partial(open_given, image, it.name))
+            cut(place, [(about, partial(open_given, image, it.name))])
 
-    def _read_stored(self, samples: Sequence[Sample], cut: _Cut) -> None:
+    def _read_stored(self, samples: Sequence[Sample], seeds: np.ndarray, cut: _Cut) -> None:
+        draws = uniforms(seeds, Purpose.SAMPLE_ORDER, min(2, len(self.cutter.sizes)) or 1).tolist()
         by_shard: dict[str, list[tuple[int, TarSample]]] = defaultdict(list)
         for place, it in enumerate(samples):
             if isinstance(it, TarSample):
                 by_shard[it.shard.url].append((place, it))
+            elif isinstance(it, FileGroup):
+                cut(place, [_file(it.image(row)) for row in pick(range(len(it)), draws[place])])
             else:
-                cut(
-                    place, About(it.key, it.path, it.label, it.class_name), partial(_photo, it.read)
-                )
+                cut(place, [_file(it)])
         # Workers begin at different shards, and so share the work of fetching and indexing.
         groups = list(by_shard.values())
         first = os.getpid() % max(1, len(groups))
         for group in groups[first:] + groups[:first]:
-            shard = group[0][1].shard
-            try:
-                with self.store.open(shard) as (descriptor, table):
-                    for place, it in group:
-                        about = self._about(it, descriptor, table)
-                        cut(place, about, partial(_photo, table.read_image, descriptor, it.row))
-            except FileFault as fault:
-                raise shard_error([(shard, str(fault))], self.store.settings.skip_shards) from None
+            with self.store.reading(group[0][1].shard) as (descriptor, table):
+                for place, it in group:
+                    rows = pick(table.rows(it.row), draws[place])
+                    cut(place, [self._member(it, row, descriptor, table) for row in rows])
 
-    def _about(self, sample: TarSample, descriptor: int, table: tars.Table) -> About:
-        about = About(table.keys[sample.row])
+    def _member(self, sample: TarSample, row: int, descriptor: int, table: tars.Table) -> _Image:
+        about = self._about(sample, row, descriptor, table)
+        return about, partial(_photo, table.read_image, descriptor, row)
+
+    def _about(self, sample: TarSample, row: int, descriptor: int, table: tars.Table) -> About:
+        about = About(table.keys[row])
         if not self.describe:
             return about
         try:
-            fields = json.loads(table.read(descriptor, sample.row, tars.JSON) or "{}")
-            label = (table.read(descriptor, sample.row, tars.LABEL) or b"").decode("utf-8-sig")
+            fields = json.loads(table.read(descriptor, row, tars.JSON) or "{}")
+            label = (table.read(descriptor, row, tars.LABEL) or b"").decode("utf-8-sig")
         except (ValueError, BadImage) as error:
             return about._replace(
-                fault=f"{_name(sample, about)}: its label or JSON is bad ({error})"
+                fault=f"{name_of(sample, about)}: its label or JSON is bad ({error})"
             )
         # Other programs' JSON may have a `path` that means something else.
         if isinstance(fields, dict) and fields.keys() == {"path", "class_name"}:
             about = about._replace(path=fields["path"], class_name=fields["class_name"])
         value = label.strip() or None
-        if self.label_field:
+        # A Parquet file's column was chosen when it was unpacked.
+        if self.label_field and not sample.shard.is_parquet:
             about, value = about._replace(class_name=None), _field(fields, self.label_field)
         if isinstance(value, dict | list):
             raise UserError(
-                f"eval.label_field: {self.label_field} of {_name(sample, about)} must be one "
+                f"eval.label_field: {self.label_field} of {name_of(sample, about)} must be one "
                 "number or name."
             )
         return _with_label(about, value)
+
+
+def pick(rows: range, draws: list[float]) -> Sequence[int]:
+    """For each of one or two draws in [0, 1), another row of a group, as far as they go."""
+    if len(rows) == 1:
+        return rows
+    first = int(draws[0] * len(rows))
+    others = [(first + 1 + int(draw * (len(rows) - 1))) % len(rows) for draw in draws[1:]]
+    return [rows[place] for place in (first, *others)]
+
+
+def _file(it: FileSample) -> _Image:
+    return About(it.key, it.path, it.label, it.class_name), partial(_photo, it.read)
 
 
 def _photo(read: Callable[..., bytes], *where: int) -> Photo:
@@ -156,9 +179,10 @@ def _field(fields: Any, name: str) -> Any:
     return fields
 
 
-def _name(sample: Sample | OwnSample, about: About) -> str:
+def name_of(sample: Sample | OwnSample, about: About) -> str:
     if isinstance(sample, OwnSample):
         return sample.name
     if isinstance(sample, TarSample):
         return f"{about.path or about.key} in {sample.shard.name}"
-    return os.path.join(sample.root, sample.path)
+    first = sample.first if isinstance(sample, FileGroup) else sample
+    return os.path.join(first.root, about.path or first.path)

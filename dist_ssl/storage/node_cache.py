@@ -88,14 +88,23 @@ class NodeCache:
             yield
 
     @contextmanager
-    def part(self, expected_size: int, beat: Callable[[], None]) -> Iterator["Part"]:
+    def part(
+        self, expected_size: int, beat: Callable[[], None], beside: "Part | None" = None
+    ) -> Iterator["Part"]:
+        """`beside` is one that the caller needs at the same time."""
         path = self.folder / f"{uuid.uuid4().hex[:24]}.part"
         with self._accounts():
             file = path.open("w+b")
             try_lock(file.fileno())
+        part = Part(self, file, expected_size, beat)
         try:
             self.reserve(file, expected_size)
-            yield Part(self, file, expected_size, beat)
+            yield part
+        except TryAgain:
+            # Waiting is no use if the room is held by the caller's own.
+            if beside and (need := part.reserved + beside.reserved) > self.limit():
+                raise self.too_small(2 * need) from None
+            raise
         finally:
             with suppress(OSError):
                 path.unlink()

@@ -10,7 +10,7 @@ from dist_ssl.storage import local
 from dist_ssl.storage.faults import FileFault
 from dist_ssl.storage.seals import seal, unseal
 
-_LAYOUT = "index-2"
+_LAYOUT = "index-3"
 
 
 def folder() -> Path:

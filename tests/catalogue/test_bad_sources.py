@@ -49,7 +49,7 @@ def test_a_link_that_loops_or_leads_to_a_fifo_is_one_bad_file(tmp_path):
 
 @pytest.mark.parametrize(
     ("version", "words"),
-    [("1", 'version must be the number 1, not "1"'), (None, "not null"), (2, "newer dist-ssl")],
+    [("1", 'version must be 1 or 2, not "1"'), (None, "not null"), (3, "newer dist-ssl")],
 )
 def test_a_manifests_version(tmp_path, version, words):
     manifest = {"format": "dist-ssl-manifest", "version": version, "shards": []}

@@ -104,8 +104,8 @@ def test_nothing_is_overwritten(tmp_path, photos):
 def die_at_the_second_shard(*args):
     write = pack_module._write_shard
 
-    def write_or_die(job):
-        return os.kill(os.getpid(), signal.SIGKILL) if job.first_key else write(job)
+    def write_or_die(job, store):
+        return os.kill(os.getpid(), signal.SIGKILL) if job.first_key else write(job, store)
 
     pack_module._write_shard = write_or_die
     jobs.run_cli(*args)

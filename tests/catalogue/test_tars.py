@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dist_ssl.catalogue import tars
+from dist_ssl.catalogue.selection import ALL, Selection
 from dist_ssl.catalogue.shard_store import ShardStore
 from dist_ssl.catalogue.shards import Shard
 from dist_ssl.config.schema import Data
@@ -64,7 +65,7 @@ def test_awkward_names_and_orders(tmp_path):
         ("d/._x.cls", b""),
     ]
     members += [("same.jpg", b"S"), ("same.cls", b"6"), ("same.jpg", b"T"), ("same.cls", b"7")]
-    assert samples(tmp_path, tar_bytes(members)) == [
+    assert samples(tmp_path, tar_bytes(members), selection=Selection(ALL)) == [
         ("a", b"A", b"1"),
         ("b", b"B", b"2"),
         ("img.v1", b"V1", b"3"),

@@ -1,25 +1,42 @@
 """Opening and reading a data set in the test's own process."""
 
+import json
+
+import numpy as np
+
 from dist_ssl.catalogue.dataset import recorded_shards
 from dist_ssl.catalogue.indexing import Search, open_dataset
 from dist_ssl.catalogue.shard_store import ShardStore
 from dist_ssl.config.loading import build_config
+from dist_ssl.loading.reading import Reader
 from dist_ssl.processes.ranks import Ranks
+from dist_ssl.views.geometry import CentreCrop
 
 
 def settings(**data):
     return build_config({"data": data}).data
 
 
-def dataset(sources, resuming=None, thorough=False, **data):
+def dataset(sources, resuming=None, thorough=False, label_field=None, groups=True, **data):
     chosen = settings(train=sources, **data)
-    before = recorded_shards(resuming.record()) if resuming else []
-    return open_dataset(Search(chosen.train, chosen, before, thorough=thorough), Ranks())
+    before = recorded_shards(json.loads(json.dumps(resuming.record()))) if resuming else []
+    search = Search(
+        chosen.train, chosen, before, thorough=thorough, groups=groups, label_field=label_field
+    )
+    return open_dataset(search, Ranks())
 
 
 def images(opened, store=None, **data):
     store, found = store or ShardStore(settings(**data)), []
     for shard in opened.shards:
         with store.open(shard) as (descriptor, table):
-            found += [table.read_image(descriptor, row) for row in range(len(table))]
+            found += [table.read_image(descriptor, row) for row in range(len(table.spans))]
     return found
+
+
+def abouts(opened, label_field=None, **data):
+    """What evaluation learns of each sample."""
+    reader = Reader(ShardStore(settings(**data)), CentreCrop(4), True, label_field)
+    count = len(opened)
+    pixels = [np.empty((count, 4, 4, 3), np.uint8)]
+    return reader.read(opened.samples(np.arange(count)), np.zeros((count, 1)), pixels)

@@ -1,6 +1,7 @@
 """Small images, folders and tar files."""
 
 import io
+import json
 import tarfile
 from pathlib import Path
 
@@ -54,3 +55,19 @@ def write_shards(folder, counts, first_seed=0, bad=()):
         Path(folder, f"{shard:03d}.tar").write_bytes(tar_bytes(members))
         first += count
     return Path(folder)
+
+
+def write_parquet(path, images, labels=None, names=None, row_group_size=None, **columns):
+    """As the Hugging Face hub keeps them. `images` are pairs of a path and its bytes."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    columns["image"] = [{"bytes": content, "path": name} for name, content in images]
+    table = pa.table(columns | ({} if labels is None else {"label": labels}))
+    if names:
+        features = {"label": {"names": list(names), "_type": "ClassLabel"}}
+        hub = json.dumps({"info": {"features": features}})
+        table = table.replace_schema_metadata({"huggingface": hub})
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(table, path, row_group_size=row_group_size)
+    return Path(path)

@@ -1,0 +1,111 @@
+"""The images that `pack` is given, from a folder or a table, and the order that it gives them."""
+
+import json
+import os
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from dist_ssl.catalogue import csv_files, tars
+from dist_ssl.catalogue.columns import Label
+from dist_ssl.catalogue.folders import FileSample, ImageFolder
+from dist_ssl.catalogue.indexing import Search, open_dataset
+from dist_ssl.catalogue.selection import Selection
+from dist_ssl.catalogue.shard_store import ShardStore
+from dist_ssl.catalogue.shards import PARQUET, Shard, is_shard_name
+from dist_ssl.config.schema import Data
+from dist_ssl.errors import UserError
+from dist_ssl.processes.ranks import Ranks
+from dist_ssl.randomness import Purpose, permutation
+
+# Only so many Parquet files are mixed at a time, so that the cache need not hold them all.
+_FILES_AT_ONCE = 16
+
+
+class Row(NamedTuple):
+    """An image inside a Parquet file."""
+
+    shard: Shard
+    row: int
+    path: str
+    size: int
+    label: int | None
+    class_name: str | None
+
+    def read(self, store: ShardStore) -> bytes:
+        with store.reading(self.shard) as (descriptor, table):
+            return table.read_image(descriptor, self.row)
+
+
+Image = FileSample | Row
+
+
+def list_images(
+    source: Path | str, settings: Data, label_field: str | None
+) -> tuple[list[Image], list[Label]]:
+    """Also return the classes. Names that come with no number are numbered in sorted order."""
+    if os.path.isdir(source) and not any(is_shard_name(it, PARQUET) for it in os.listdir(source)):
+        folder = csv_files.read_folder(os.path.abspath(source), Selection(), label_field)
+        return _files(folder), folder.classes
+    dataset = open_dataset(Search([str(source)], settings, label_field=label_field), Ranks())
+    images: list[Image] = []
+    store = ShardStore(settings)
+    for shard in dataset.shards:
+        if shard.url in dataset.folders:
+            named = _files(dataset.folders[shard.url])
+            images += [it._replace(label=None) if it.class_name else it for it in named]
+        elif not shard.is_parquet:
+            raise UserError(f"{shard.location} is a shard already. pack takes a folder or a table.")
+        elif not shard.skipped:
+            images += _rows(shard, store)
+    names = sorted({it.class_name for it in images if it.class_name and it.label is None})
+    numbers: dict[str | None, int] = {name: number for number, name in enumerate(names)}
+    images = [
+        it._replace(label=numbers.get(it.class_name)) if it.label is None else it for it in images
+    ]
+    classes = {it.label: it.class_name or it.label for it in images if it.label is not None}
+    return images, [classes[number] for number in sorted(classes)]
+
+
+def shuffled(images: list[Image], *, groups: bool) -> list[list[Image]]:
+    """The images of each sample. One with no label is a group of its own."""
+    if groups:
+        rows, starts = tars.grouped(
+            [
+                -1 - n if it.label is None else (it.label, it.class_name)
+                for n, it in enumerate(images)
+            ]
+        )
+        samples = [[images[row] for row in rows[a:b]] for a, b in pairwise(starts)]
+    else:
+        samples = [[image] for image in images]
+    order = permutation(len(samples), Purpose.PACK)
+    files = [it.shard.url if isinstance(it, Row) else "" for it, *_ in samples]
+    distinct = list(dict.fromkeys(files))
+    turns = dict(
+        zip(distinct, permutation(len(distinct), Purpose.PACK) // _FILES_AT_ONCE, strict=True)
+    )
+    order = order[np.argsort([turns[files[number]] for number in order], kind="stable")]
+    return [samples[number] for number in order]
+
+
+def _files(folder: ImageFolder) -> list[Image]:
+    return list(map(folder.image, range(len(folder))))
+
+
+def _rows(shard: Shard, store: ShardStore) -> Iterator[Row]:
+    with store.reading(shard) as (descriptor, table):
+        for row in range(len(table)):
+            fields = json.loads(table.read(descriptor, row, tars.JSON) or "")
+            label = table.read(descriptor, row, tars.LABEL)
+            yield Row(
+                shard,
+                row,
+                fields["path"] or f"{shard.name}/{table.keys[row]}",
+                int(table.spans[row, tars.IMAGE, 1]),
+                int(label) if label else None,
+                fields["class_name"],
+            )

@@ -1,0 +1,184 @@
+"""A Parquet file with the images inside, unpacked so that one image costs one read.
+
+Parquet itself gives out nothing smaller than a page, and finds a page only from the start of its
+row group.
+"""
+
+import json
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from dist_ssl.catalogue import columns
+from dist_ssl.catalogue.columns import Label
+from dist_ssl.catalogue.selection import ALL, Unfit, some
+from dist_ssl.catalogue.shards import Shard
+from dist_ssl.catalogue.tars import IMAGE, Table
+from dist_ssl.storage import local
+from dist_ssl.storage.faults import FileFault
+from dist_ssl.storage.node_cache import Part
+
+_BYTES_AT_ONCE = 2**22
+_USE_CSV = "Save a table of paths as CSV."
+_BINARY = (pa.binary(), pa.large_binary(), pa.binary_view())
+_TEXT = (pa.string(), pa.large_string(), pa.string_view())
+
+
+def unpack(source: BinaryIO, copy: Part, shard: Shard) -> Table:
+    """Write the images, and for each the label and JSON that `pack` would give it."""
+    with _faults():
+        file = pq.ParquetFile(
+            source, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
+        )
+    schema, rows = file.schema_arrow, file.metadata.num_rows
+    images = _image_columns(schema, shard)
+    label, path = _label_column(schema, shard.label_field), _path_column(schema)
+    meaning = cache(_Labels(schema, label).meaning)
+    spans: list[np.ndarray] = [np.empty((0, 3, 3), np.int64)]
+    keys: list[str] = []
+    groups: list[Any] = []
+    first = 0
+    for batch in _batches(file, [*images, *filter(None, (label, path))]):
+        nothing = [None] * len(batch)
+        labels = list(map(meaning, batch[label].to_pylist() if label else nothing))
+        for name in images:
+            contents, paths = _contents(batch[name])
+            paths = batch[path].to_pylist() if path else paths or nothing
+            # With several columns, a row need not fill them all.
+            kept = [n for n, it in enumerate(contents) if it is not None or len(images) == 1]
+            if first == 0 and all(it is None for it in contents) and any(paths) and not path:
+                raise Unfit(f"has only paths in its column {name}, and no images. {_USE_CSV}")
+            spans.append(_write(copy, [(contents[n], *labels[n], paths[n]) for n in kept]))
+            keys += [f"{first + n}.{name}" if len(images) > 1 else str(first + n) for n in kept]
+            if shard.selection.groups:
+                by_row = len(images) > 1
+                groups += [
+                    first + n if by_row or labels[n] == (None, None) else labels[n] for n in kept
+                ]
+        first += len(batch)
+    if first != rows:
+        raise FileFault(f"is damaged: it holds {first:,} rows where it says {rows:,}")
+    table = np.concatenate(spans)
+    if len(images) > 1:
+        # Row by row, however the file was cut into batches.
+        order = np.argsort([int(key.partition(".")[0]) for key in keys], kind="stable")
+        keys, table = [keys[n] for n in order], table[order]
+        groups = [groups[n] for n in order] if groups else []
+    # Labels play no part in the digest.
+    return Table.of(keys, table, copy.length, groups, digested=[IMAGE])
+
+
+def lacks_images(path: str) -> bool:
+    """False too if the file cannot be read, which is reported when it is indexed."""
+    with suppress(FileFault), _faults(), local.open_file(path) as file:
+        return not any(map(_holds_bytes, pq.read_schema(file).types))
+    return False
+
+
+def _image_columns(schema: pa.Schema, shard: Shard) -> list[str]:
+    found = [it.name for it in schema if _holds_bytes(it.type)]
+    if not found:
+        raise Unfit(f"has no column of image bytes among {some(schema.names)}. {_USE_CSV}")
+    members = shard.selection.members
+    chosen = [name for name in found if name.lower() in members]
+    if not chosen and len(found) > 1 and members != ALL:
+        raise Unfit(
+            f"has several columns of images: {some(found)}. Say which to use, as with "
+            f"data.member={found[0]}, or take each as an image with data.member=all."
+        )
+    if shard.selection.groups and len(chosen or found) == 1 and not shard.is_alone:
+        raise Unfit(
+            "has one image to a row, and the rows of a label may lie in other files too. For "
+            "data.pairs, bring them together with `dist-ssl pack --groups`."
+        )
+    return chosen or found
+
+
+def _holds_bytes(kind: pa.DataType) -> bool:
+    if pa.types.is_struct(kind):
+        return any(it.name == "bytes" and it.type in _BINARY for it in kind)
+    return kind in _BINARY
+
+
+def _path_column(schema: pa.Schema) -> str | None:
+    texts = [it.name for it in schema if it.type in _TEXT]
+    return None if (place := columns.find(texts, columns.PATHS)) is None else texts[place]
+
+
+def _label_column(schema: pa.Schema, label_field: str | None) -> str | None:
+    if (place := columns.find_label(schema.names, label_field)) is None:
+        return None
+    field = schema.field(place)
+    if not (pa.types.is_nested(field.type) or field.type in _BINARY):
+        return field.name
+    if label_field:
+        raise Unfit(f"has {field.type} in {field.name}. eval.label_field takes numbers or names.")
+    return None
+
+
+class _Labels:
+    """The hub keeps the names of a column's class numbers in the file's metadata."""
+
+    def __init__(self, schema: pa.Schema, column: str | None) -> None:
+        self.names: dict[Label, str] = {}
+        with suppress(KeyError, TypeError, ValueError):
+            features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+            self.names = dict(enumerate(map(str, features[column]["names"])))
+
+    def meaning(self, cell: Any) -> tuple[int | None, str | None]:
+        """The class's number and its name."""
+        if cell is None or isinstance(cell, str):
+            return None, (cell or "").strip() or None
+        label = columns.meanings([str(cell)])[str(cell)]
+        return (label, self.names.get(label)) if isinstance(label, int) else (None, label)
+
+
+def _batches(file: pq.ParquetFile, names: list[str]) -> Iterator[pa.RecordBatch]:
+    with _faults():
+        facts = file.metadata
+        size = sum(facts.row_group(n).total_byte_size for n in range(facts.num_row_groups))
+        rows = min(1024, max(1, _BYTES_AT_ONCE * facts.num_rows // max(1, size)))
+        # One reader for all groups would hold on to what it has read.
+        for group in range(facts.num_row_groups):
+            yield from file.iter_batches(
+                rows, [group], list(dict.fromkeys(names)), use_threads=False
+            )
+
+
+def _contents(column: pa.Array) -> tuple[list[bytes | None], list[Any]]:
+    """Each row's image, and its path if the column has those."""
+    if not pa.types.is_struct(column.type):
+        return column.to_pylist(), []
+    fields = dict(zip((it.name for it in column.type), column.flatten(), strict=True))
+    has_paths = "path" in fields and fields["path"].type in _TEXT
+    return fields["bytes"].to_pylist(), fields["path"].to_pylist() if has_paths else []
+
+
+def _write(copy: Part, rows: list[tuple[Any, ...]]) -> np.ndarray:
+    """Of image, class number, class name and path. Return their spans."""
+    pieces = []
+    for image, number, name, path in rows:
+        fields = json.dumps({"path": path, "class_name": name}).encode()
+        pieces += [image or b"", b"" if number is None else b"%d" % number, fields]
+    sizes = np.fromiter(map(len, pieces), np.int64, len(pieces))
+    checksums = np.fromiter(map(zlib.crc32, pieces), np.int64, len(pieces))
+    spans = np.stack([copy.length + sizes.cumsum() - sizes, sizes, checksums], axis=1)
+    copy.write(b"".join(pieces))
+    return spans.reshape(-1, 3, 3)
+
+
+@contextmanager
+def _faults() -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError) as error:
+        if isinstance(error, MemoryError) or getattr(error, "errno", None):
+            raise
+        reason = " ".join(str(error).split())[:200]
+        raise FileFault(f"is cut short, damaged or not a Parquet file ({reason})") from None

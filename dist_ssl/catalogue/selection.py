@@ -1,0 +1,65 @@
+"""The rules by which a source's files become samples."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+from dist_ssl.config.schema import Data
+from dist_ssl.decoding.images import EXTENSIONS, SENSOR_EXTENSIONS
+from dist_ssl.errors import UserError
+
+ALL = ("all",)
+_EVERY_EXTENSION = EXTENSIONS | SENSOR_EXTENSIONS
+
+
+class Selection(NamedTuple):
+    """A shard's count and digest hold under one selection, so it is stored with them."""
+
+    # Which images of a sample that has several. With none named, such a sample is refused.
+    members: tuple[str, ...] = ()
+    # A sample is a group of images.
+    groups: bool = False
+    # Arrays and DICOM files are passed over.
+    photos_only: bool = False
+    # A folder's images are its samples, whatever tables lie among them.
+    plain_folders: bool = False
+
+    @classmethod
+    def of(cls, settings: Data, *, groups: bool) -> Self:
+        members = tuple(sorted({name.lower().lstrip(".") for name in settings.member or []}))
+        return cls(members or ALL * settings.pairs, groups and settings.pairs)
+
+    @classmethod
+    def from_json(cls, fields: Sequence) -> Self:
+        return cls(tuple(fields[0]), *fields[1:])
+
+    @property
+    def extensions(self) -> frozenset[str]:
+        return EXTENSIONS if self.photos_only else _EVERY_EXTENSION
+
+    @property
+    def takes_one(self) -> bool:
+        return len(self.members) <= 1 and self.members != ALL
+
+    def gives_the_samples_of(self, counted: "Selection") -> bool:
+        """Whether a shard that was counted under `counted` need not be counted again."""
+        # Where no member had to be named, all members are the same images.
+        members = self.members if self.members == ALL and not counted.members else counted.members
+        return self == counted._replace(members=members, plain_folders=self.plain_folders)
+
+    def over(self, stored: "Selection") -> "Selection":
+        """What the user leaves open stays as a manifest or a record has it."""
+        return self if self.members else stored._replace(groups=False)
+
+
+# What version 0.1.0 did. The work that it began, and its manifests, keep their samples.
+AS_RELEASED = Selection(ALL, photos_only=True, plain_folders=True)
+OF_FIRST_MANIFESTS = Selection(ALL, photos_only=True)
+
+
+class Unfit(UserError):
+    """A sound file that these settings cannot make samples of, as words that follow its name."""
+
+
+def some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 8:,} more" if len(names) > 8 else ""
+    return ", ".join(name[:200] for name in names[:8]) + more
