@@ -62,13 +62,20 @@ def _shrunk(values: np.ndarray, size: tuple[int, int], stored: Stored) -> np.nda
         if has_alpha and channel < stored.channels - 1:
             shown, shown_share = _mean_of(band, known & (values[..., -1] != 0), size)
             mean = np.where(shown_share > 0, shown, mean)
-        mean = mean if stored.dtype.kind == "f" else np.rint(mean)
-        if stored.no_data is not None:
-            # A mean may fall on that value by chance.
-            mean[mean == stored.no_data] += 1 if stored.dtype.kind != "f" else 1e-6
-        mean[share < 0.5] = np.nan if stored.no_data is None else stored.no_data
-        shrunk[..., channel] = mean
+        shrunk[..., channel] = _in_stored_type(mean, share >= 0.5, stored)
     return shrunk
+
+
+def _in_stored_type(means: np.ndarray, known: np.ndarray, stored: Stored) -> np.ndarray:
+    is_float, no_data = stored.dtype.kind == "f", stored.no_data
+    band = (means if is_float else np.rint(means)).astype(stored.dtype)
+    if no_data is not None:
+        # A mean may fall on that value by chance.
+        hits = known & (band == no_data)
+        band[hits] = np.nextafter(band[hits], np.inf) if is_float else band[hits] + 1
+    if not known.all():
+        band[~known] = np.nan if no_data is None else no_data
+    return band
 
 
 def _mean_of(

@@ -1,13 +1,14 @@
 """The formats that Pillow reads, as the upright RGB pixels that a viewer shows, and as values."""
 
 import io
+from collections.abc import Callable
 from functools import cache, partial
 
 import numpy as np
 from PIL import ExifTags, Image
 from PIL.TiffImagePlugin import TiffImageFile
 
-from dist_ssl.decoding import jpeg, png, ppm
+from dist_ssl.decoding import gif, jpeg, png, ppm, webp
 from dist_ssl.decoding.appearance import as_viewed, rgb_transform
 from dist_ssl.decoding.limits import BadImage, check_pixels, faults_as_bad_image
 from dist_ssl.decoding.stored import (
@@ -24,6 +25,8 @@ from dist_ssl.errors import missing_extra
 # Named one by one, since Pillow would hand some other formats to outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM")
 _HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"hevx", b"heim", b"heis")
+# Pillow's readers of these consult its size guard by themselves.
+_OWN_READERS: dict[str, Callable[..., Image.Image]] = {"GIF": gif.FirstFrame, "WEBP": webp.opened}
 _GREY, _RGB = Stored(1, UINT8, True), Stored(3, UINT8, True)
 _DEEP_MODES = {"I": np.dtype(np.int32), "F": np.dtype(np.float32)}
 
@@ -148,7 +151,7 @@ def _open(content: bytes) -> Image.Image:
         with faults_as_bad_image("it is not an image"):
             # Text in place of True says why this build of Pillow cannot read the format.
             if accepts and (verdict := accepts(content[:16])) and not isinstance(verdict, str):
-                return factory(io.BytesIO(content), "")
+                return _OWN_READERS.get(name, factory)(io.BytesIO(content), "")
     raise BadImage("it is not an image" if content else "it is empty")
 
 

@@ -95,13 +95,13 @@ class _Bands:
 
         # OME metadata can name other files, which are not ours to open.
         file = TiffFile(io.BytesIO(content), _multifile=False)
-        self._parts, self._axes, channels = find_image(file)
+        self._parts, self._axes, size, channels = find_image(file)
         self._page = page = self._parts[0].keyframe
         self._length = len(content)
-        size = (page.imagewidth, page.imagelength)
         check_values(size, channels, page.dtype)
         if page.is_tiled:
-            check_values((page.tilewidth, page.tilelength * page.tiledepth), channels, page.dtype)
+            tile = (page.tilewidth, page.tilelength * page.tiledepth)
+            check_values(tile, page.samplesperpixel, page.dtype)
         self._orientation = page.tags.valueof(_ORIENTATION, 1)
         self.size = upright_size(size, self._orientation)
 
@@ -145,7 +145,7 @@ class _Bands:
             rows, columns = self._axes.index("Y"), self._axes.index("X")
             others = (axis for axis in range(values.ndim) if axis not in (rows, columns))
             values = values.transpose(rows, columns, *others)
-            values = values.reshape(page.imagelength, page.imagewidth, -1)
+            values = values.reshape(*values.shape[:2], -1)
             if self._has_palette:
                 values = page.colormap.T[values[..., 0].astype(np.uint8)]
             elif page.photometric == _WHITE_IS_ZERO:

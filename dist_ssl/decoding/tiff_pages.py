@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from dist_ssl.decoding.limits import MOST_CHANNELS, BadImage
+from dist_ssl.decoding.npy import channel_axis
 
 # More grey pages than this, with nothing said of them, are likelier slices or frames than bands.
 _MOST_UNNAMED_PAGES = 16
@@ -13,25 +14,28 @@ _CHANNEL_AXES, _UNNAMED_AXES = "CSE", "IQ"
 _MOST_PAGES = 16 * MOST_CHANNELS
 
 
-def find_image(file: Any) -> tuple[list[Any], str, int]:
-    """tifffile's pages or series, the axes of their stacked arrays, and the number of channels."""
+def find_image(file: Any) -> tuple[list[Any], str, tuple[int, int], int]:
+    """tifffile's pages or series, the axes of their stacked arrays, the size, the channels."""
     first = file.pages.first
     # Working out the series takes as long as decoding a tile.
     if not file.pages.is_multipage and not first.is_imagej and "truncated" not in first.description:
-        return [first], first.axes, _channels(first.axes, first.shape)
+        return [first], first.axes, *_size_and_channels(first.axes, first.shape)
     if len(file.pages) > _MOST_PAGES:
         raise _unclear(f"{len(file.pages):,} pages")
     images = [it for it in file.series if not it.keyframe.is_mask]
     largest = max(images, key=lambda it: it.keyframe.imagewidth * it.keyframe.imagelength)
     parts = [it for it in images if it is largest or not _is_preview(it, largest)]
     axes, shape = largest.axes, largest.shape
+    # Given an (H, W, C) array and nothing else, tifffile writes a page for each row.
+    if axes == "QYX" and (shape[2] <= _MOST_UNNAMED_PAGES or shape[0] == shape[1]):
+        axes = "YXC" if channel_axis(shape) == 2 else axes
     if any(page is None for page in largest.pages):
         raise BadImage("some of its planes are in other files. Save each image as one file")
     if len(parts) > 1:
         if file.is_ome or any((it.shape, it.dtype) != (shape, largest.dtype) for it in parts):
             raise _unclear(f"{len(parts)} images")
         axes, shape = "I" + axes, (len(parts), *shape)
-    return parts, axes, _channels(axes, shape)
+    return parts, axes, *_size_and_channels(axes, shape)
 
 
 def _is_preview(series: Any, largest: Any) -> bool:
@@ -44,7 +48,7 @@ def _is_preview(series: Any, largest: Any) -> bool:
     return page.is_reduced or is_extra or abs(page.imagelength - height) <= 2
 
 
-def _channels(axes: str, shape: tuple[int, ...]) -> int:
+def _size_and_channels(axes: str, shape: tuple[int, ...]) -> tuple[tuple[int, int], int]:
     others = [it for it in zip(axes, shape, strict=True) if it[0] not in "YX" and it[1] > 1]
     count = math.prod(length for _, length in others)
     named = all(axis in _CHANNEL_AXES for axis, _ in others)
@@ -52,7 +56,7 @@ def _channels(axes: str, shape: tuple[int, ...]) -> int:
         len(others) == 1 and others[0][0] in _UNNAMED_AXES and count <= _MOST_UNNAMED_PAGES
     ):
         raise _unclear(f"a stack of shape {shape} with the axes {axes}")
-    return count
+    return (shape[axes.index("X")], shape[axes.index("Y")]), count
 
 
 def _unclear(what: str) -> BadImage:

@@ -156,14 +156,24 @@ def test_junk_exif_leaves_the_picture(kind, start, junk):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "BMP"])
-def test_our_limit_holds_whatever_the_programs_is(monkeypatch, kind):
-    content = encode(SCENE, kind)
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        *((kind, {}) for kind in ("JPEG", "PNG", "TIFF", "BMP", "WEBP")),
+        ("WEBP", {"lossless": True}),
+        ("WEBP", {"xmp": b"<x/>"}),
+        ("GIF", {"disposal": 2}),
+    ],
+)
+def test_our_limit_holds_whatever_the_programs_is(monkeypatch, kind, options):
+    content = encode(SCENE, kind, **options)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
     assert decode(content).shape == (32, 48, 3)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", None)
     with pytest.raises(BadImage, match="200 megapixels"):
         decode(tiff(15000, 15000, b"\0"))
+    monkeypatch.setattr(limits, "MOST_PIXELS", 48 * 32)
+    decode(content)
     monkeypatch.setattr(limits, "MOST_PIXELS", 48 * 32 - 1)
     with pytest.raises(BadImage, match="megapixels"):
         decode(content)
