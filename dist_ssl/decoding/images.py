@@ -16,6 +16,7 @@ EXTENSIONS = frozenset(
 )
 # Apart, since such files also lie beside photos without being samples, as embeddings do.
 SENSOR_EXTENSIONS = frozenset(("npy", "dcm", "dicom", "jp2", "j2k"))
+_VIEWABLE = (Picture, tiff.Tiff)
 
 
 def is_image_name(name: str, extensions: frozenset[str] = EXTENSIONS) -> bool:
@@ -60,7 +61,7 @@ class Photo:
     @property
     def profile(self) -> bytes | None:
         """The colour profile that `array` applies."""
-        return self._reader.profile if isinstance(self._reader, Picture | tiff.Tiff) else None
+        return self._reader.profile if isinstance(self._reader, _VIEWABLE) else None
 
     def values(self) -> np.ndarray:
         """Upright `(H, W, C)` in the stored type, which may be read-only or not contiguous."""
@@ -72,7 +73,7 @@ class Photo:
         A JPEG comes at 1/2, 1/4 or 1/8 scale if the caller can spare that `reduction`. Outside
         the box that is `needed`, given at full scale, the colours may be off.
         """
-        if isinstance(self._reader, Picture | tiff.Tiff):
+        if isinstance(self._reader, _VIEWABLE):
             return self._reader.array(reduction, needed)
         channels, dtype, plain, _, _ = self.stored
         if not plain:

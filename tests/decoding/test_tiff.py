@@ -23,6 +23,7 @@ def pages(*arrays, **options):
     return file.getvalue()
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:PIL")
 @settings(max_examples=120, derandomize=True, deadline=None)
 @given(
     st.sampled_from([1, 2, 3, 4, 5, 6, 13, 256]),
