@@ -22,14 +22,12 @@ from dist_ssl.decoding.stored import (
     upright_size,
 )
 from dist_ssl.decoding.tiff_pages import find_image
-from dist_ssl.errors import UserError, missing_extra
+from dist_ssl.errors import missing_extra
 
 STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _ORIENTATION, _XMP, _PROFILE, _NO_DATA = 274, 700, 34675, 42113
 _WHITE_IS_ZERO, _GREY, _RGB, _PALETTE, _CMYK = 0, 1, 2, 3, 5
 _ALPHAS = ((1,), (2,))
-# No compression, LZW, deflate and PackBits.
-_LOSSLESS = (1, 5, 8, 32773)
 
 
 class Tiff:
@@ -76,8 +74,8 @@ class Tiff:
 
     def array(self, reduction: float, needed: Box | None) -> np.ndarray:
         if self._bands and self._bands.is_as_viewed:
-            # Pillow judges a damaged file, and needs no extra.
-            with suppress(BadImage, UserError):
+            # Pillow judges a damaged file.
+            with suppress(BadImage):
                 values = self._bands.values()
                 return values if values.shape[2] == 3 else values.repeat(3, axis=2)
         return self._viewed().array(reduction, needed)
@@ -131,7 +129,7 @@ class _Bands:
             and not maybe_alpha
             and kind in (_GREY, _RGB)
             and page.bitspersample == 8
-            and page.compression in _LOSSLESS
+            and page.compression == 1
             and not any(tag in page.tags for tag in (_ORIENTATION, _XMP, _PROFILE))
         )
 
