@@ -8,7 +8,7 @@ import json
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -27,6 +27,7 @@ from dist_ssl.storage.node_cache import Part
 _BYTES_AT_ONCE = 2**22
 _USE_CSV = "Save a table of paths as CSV."
 _BINARY = (pa.binary(), pa.large_binary(), pa.binary_view())
+_as_json = lru_cache(4096)(json.dumps)
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
 
 
@@ -164,7 +165,8 @@ def _write(copy: Part, rows: list[tuple[Any, ...]]) -> np.ndarray:
     """Of image, class number, class name and path. Return their spans."""
     pieces = []
     for image, number, name, path in rows:
-        fields = json.dumps({"path": path, "class_name": name}).encode()
+        # Several times quicker than to dump a dict.
+        fields = f'{{"path": {json.dumps(path)}, "class_name": {_as_json(name)}}}'.encode()
         pieces += [image or b"", b"" if number is None else b"%d" % number, fields]
     sizes = np.fromiter(map(len, pieces), np.int64, len(pieces))
     checksums = np.fromiter(map(zlib.crc32, pieces), np.int64, len(pieces))
