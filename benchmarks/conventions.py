@@ -4,7 +4,9 @@ import torch
 
 from benchmarks.inputs import Inputs
 from dist_ssl import losses
+from dist_ssl.distributed.collectives import Shares
 from dist_ssl.methods.dino import distillation_losses
+from dist_ssl.methods.dinov2 import koleo_losses, patch_losses
 
 
 def run(inputs: Inputs) -> None:
@@ -31,6 +33,10 @@ def run(inputs: Inputs) -> None:
     ).double()
     dino.center.copy_(centre)
     student, teacher = rows.view(4, 16, 16), keys[:32].view(2, 16, 16)
+    ibot = lightly.IBOTPatchLoss(16, teacher_temp=0.04, student_temp=0.1).double()
+    ibot.center.value.copy_(centre)
+    patches, targets, masks = rows.view(4, 16, 16), keys.view(4, 16, 16), torch.rand(4, 16) < 0.4
+    masks[0] = False
     pairs = {
         "SimCLR": (losses.contrastive_loss(rows, 0.2), lightly.NTXentLoss(0.2)(first, second)),
         "DCL": (losses.decoupled_contrastive_loss(rows, 0.2), lightly.DCLLoss(0.2)(first, second)),
@@ -46,6 +52,11 @@ def run(inputs: Inputs) -> None:
             distillation_losses(student / 0.1, (teacher - centre) / 0.04).mean(),
             dino(list(teacher), list(student)),
         ),
+        "DINOv2's masked patches": (
+            patch_losses(patches / 0.1, (targets - centre) / 0.04, masks).mean(),
+            ibot(targets[masks], patches[masks], masks.view(4, 4, 4)),
+        ),
+        "KoLeo": (koleo_losses(rows, Shares((64,), 0)).mean(), lightly.KoLeoLoss()(rows)),
     }
     for name, (ours, theirs) in pairs.items():
         gradients = [torch.autograd.grad(it, rows, retain_graph=True)[0] for it in (ours, theirs)]

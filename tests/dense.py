@@ -39,3 +39,17 @@ def dino(student, teacher):
         F.cross_entropy(student[s], teacher[t].softmax(1), reduction="none") for t, s in pairs
     ]
     return sum(entropies) / len(pairs)
+
+
+def ibot(student, teacher, masks):
+    each = [
+        F.cross_entropy(own[mask], target[mask].softmax(1)) if mask.any() else own.new_zeros(())
+        for own, target, mask in zip(student, teacher, masks, strict=True)
+    ]
+    return torch.stack(each)
+
+
+def koleo(features):
+    unit = F.normalize(features)
+    distances = (unit[:, None] - unit).norm(dim=2)
+    return -(distances.masked_fill(torch.eye(len(unit)).bool(), torch.inf).amin(1) + 1e-8).log()

@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 from dist_ssl.config.fields import Arguments, Section, Width
 
 # `method.name`, which is also the name of the file, and the class in it.
-BUILT_IN = {name.lower(): name for name in ("SimCLR", "BYOL", "SimSiam", "DCL", "MoCoV3", "DINO")}
+_CLASSES = ("SimCLR", "BYOL", "SimSiam", "DCL", "MoCoV3", "DINO", "DINOv2")
+BUILT_IN = {name.lower(): name for name in _CLASSES}
 
 
 def built_in_method(name: str) -> Any:
@@ -21,7 +22,7 @@ class MethodSettings(Section):
     views: ClassVar[dict[str, Any]] = {}
 
     name: str
-    """`simclr`, `byol`, `simsiam`, `dcl`, `mocov3`, `dino` or `module:Class`."""
+    """`simclr`, `byol`, `simsiam`, `dcl`, `mocov3`, `dino`, `dinov2` or `module:Class`."""
     hidden_dim: Width = 2048
     """Width of the heads' hidden layers."""
     out_dim: Width = 128

@@ -33,7 +33,8 @@ def match_classes(bank: Labels, test: Labels) -> tuple[list[str], dict[Label, in
         if not it.found:
             raise Unscorable(
                 f"{it.origin} has no labels. They come from class sub-folders, from .cls members, "
-                "or from the JSON field that eval.label_field names."
+                "from a table's label or class column, or from the JSON field or column that "
+                "eval.label_field names."
             )
     meanings = _meanings(bank, test)
     classes = sorted({meanings[label] for label in bank.found})

@@ -1,7 +1,7 @@
 """DINO (Caron et al., 2021)."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -32,12 +32,16 @@ def distillation_losses(student: Tensor, teacher: Tensor) -> Tensor:
 class Prototypes(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         """`(N, C)` to `(N, K)` cosines."""
-        return widen(F.linear(unit_rows(input), unit_rows(self.weight)))
+        return widen(F.linear(unit_rows(input), self.vectors()))
+
+    def vectors(self) -> Tensor:
+        return unit_rows(self.weight)
 
 
 class DINO(Method):
     takes_small_crops = True
     evaluates_teacher = True
+    prototypes_class: ClassVar[type[Prototypes]] = Prototypes
     centre: Tensor
 
     class Settings(MethodSettings):
@@ -72,7 +76,7 @@ class DINO(Method):
                 self.projector.append(ViewNorm(hidden_dim))
             self.projector.append(nn.GELU())
         self.projector.append(_linear(hidden_dim, settings.bottleneck_dim, bias=True))
-        self.prototypes = Prototypes(settings.bottleneck_dim, out_dim, bias=False)
+        self.prototypes = self.prototypes_class(settings.bottleneck_dim, out_dim, bias=False)
         self.teacher_projector = self.follower_of(self.projector)
         self.teacher_prototypes = self.follower_of(self.prototypes)
         self.register_buffer("centre", torch.zeros(out_dim))

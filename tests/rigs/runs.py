@@ -28,6 +28,13 @@ METHODS = {
         "views.small_size=16",
     ],
 }
+METHODS["dinov2"] = [
+    "method.name=dinov2",
+    *METHODS["dino"][1:],
+    "model.backbone=timm/test_vit",
+    "model.args={depth: 1, patch_size: 8, embed_dim: 16}",
+    "views.size=32",
+]
 
 
 def arguments(run_dir, data, *settings):
