@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -42,14 +43,17 @@ def check_has_bank(settings: Eval) -> None:
         ).on_all_ranks()
 
 
-def open_labelled_sets(config: Config, world: World) -> list[Dataset]:
+def open_labelled_sets(config: Config, world: World, *, as_released: bool = False) -> list[Dataset]:
     """`eval.train`, then `eval.test` if it is set. May raise Unscorable. A collective.
 
-    Needs no model, so it can come before the slow work.
+    Needs no model, so it can come before the slow work. `as_released` is as in `Search`.
     """
     check_has_bank(config.eval)
+    search = partial(
+        Search, whole_names=True, label_field=config.eval.label_field, as_released=as_released
+    )
     sets = {
-        name: open_dataset(Search(sources, config.data, whole_names=True), world)
+        name: open_dataset(search(sources, config.data), world)
         for name in _SETS
         if (sources := getattr(config.eval, name))
     }

@@ -69,7 +69,12 @@ def _launch(
     if origin.finished:
         say(f"{run_dir} is already finished; there is nothing to do.")
         return
-    labelled = LabelledSets(evaluation_config(config, dataset), world, resumes=origin.resumes)
+    labelled = LabelledSets(
+        evaluation_config(config, dataset),
+        world,
+        resumes=origin.resumes,
+        as_released=dataset.is_as_released,
+    )
     hardware = Hardware(config.train, world.device)
     with hardware.tuned():
         setup = set_up(config, dataset, origin.checkpoint, hardware, world, module)

@@ -33,14 +33,14 @@ def evaluation_config(config: Config, dataset: Dataset) -> Config:
 class LabelledSets:
     """Making one is a collective. Sets that cannot be scored stop only a new run."""
 
-    def __init__(self, config: Config, world: World, *, resumes: bool) -> None:
+    def __init__(self, config: Config, world: World, *, resumes: bool, as_released: bool) -> None:
         self.sets: list[Dataset] | None = None
         # Equal for two launches whose scores can be compared.
         self.identity = ""
         self._resumes = resumes
         if config.eval.every_epochs and (config.eval.train or config.eval.test):
             with self.given_up_if_unscorable():
-                self.sets = open_labelled_sets(config, world)
+                self.sets = open_labelled_sets(config, world, as_released=as_released)
                 settings = [config.eval.k, config.eval.fit, config.eval.label_field]
                 self.identity = digest_of([settings, [it.fingerprint() for it in self.sets]])
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import safetensors
 
@@ -53,7 +53,7 @@ def verdict(run_dir: Path, rows: Iterable[Row], last_step: int | None = None) ->
     start, end = scored[0], scored[-1]
     change = end["knn_top1"] - start["knn_top1"]
     # Rows of format version 1 have no error, and that of a later one is close to theirs.
-    errors = [row.get("knn_error", end.get("knn_error")) for row in (start, end)]
+    errors: list[Any] = [row.get("knn_error", end.get("knn_error")) for row in (start, end)]
     error = None if None in errors else math.hypot(*errors)
     text = (
         f"kNN went from {start['knn_top1']:.1f}% at step {start['step']:,} to "

@@ -29,8 +29,8 @@ METHODS = {
     ],
 }
 METHODS["dinov2"] = [
+    *METHODS["dino"],
     "method.name=dinov2",
-    *METHODS["dino"][1:],
     "model.backbone=timm/test_vit",
     "model.args={depth: 1, patch_size: 8, embed_dim: 16}",
     "views.size=32",
