@@ -19,7 +19,7 @@ from dist_ssl.errors import UserError, missing_extra
 _DEFLATED = b"1.2.840.10008.1.2.1.99"
 # After the preamble, the prefix and the element that gives the length of the file's own header.
 _FILE_HEADER = 144
-_FLOATS = {"FloatPixelData": np.dtype(np.float32), "DoubleFloatPixelData": np.dtype(np.float64)}
+_FLOATS = {"FloatPixelData": "f4", "DoubleFloatPixelData": "f8"}
 _silence = threading.Lock()
 
 
@@ -95,7 +95,7 @@ class Dicom:
 def _raw_type(file: Any) -> np.dtype:
     for name, dtype in _FLOATS.items():
         if name in file:
-            return dtype
+            return np.dtype(dtype)
     return np.dtype(f"{'i' if file.PixelRepresentation else 'u'}{max(1, file.BitsAllocated // 8)}")
 
 

@@ -6,4 +6,4 @@ from PIL.GifImagePlugin import GifImageFile
 class FirstFrame(GifImageFile):
     """Pillow consults its guard as it prepares to clear a frame away. The first one stays."""
 
-    disposal_method = property(lambda self: 0, lambda self, method: None)  # type: ignore[assignment]
+    disposal_method = property(lambda self: 0, lambda self, method: None)
