@@ -49,7 +49,7 @@ def normalise(
     weight = input.new_ones(input.shape[1], dtype=dtype) if weight is None else weight
     bias = torch.zeros_like(weight) if bias is None else bias
     if torch.compiler.is_compiling() or input.is_meta:
-        return _in_plain_operations(input, weight, bias, eps, rows)
+        return _Fusable.apply(input, weight, bias, eps, rows.views, rows.present)
     return _Normalise.apply(input, weight, bias, eps, rows.spans(len(input)))
 
 
@@ -61,7 +61,7 @@ def _sums(mean: Tensor, variance: Tensor, count: Tensor) -> Tensor:
 
 def _moments(sums: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     """The inverse of `_sums`."""
-    count = sums[:, -1:].detach()
+    count = sums[:, -1:]
     mean, square = (sums[:, :-1] / count).chunk(2, dim=1)
     return mean.to(dtype), (square - mean * mean).clamp(min=0).to(dtype), count.to(dtype)
 
@@ -70,31 +70,68 @@ def _unbiased(variance: Tensor, count: Tensor) -> Tensor:
     return variance * (count / (count - 1).clamp(min=1))
 
 
-def _in_plain_operations(
-    input: Tensor, weight: Tensor, bias: Tensor, eps: float, rows: Rows
-) -> tuple[Tensor, Tensor, Tensor]:
-    """For the compiler, which fuses these with their neighbours and derives the backward pass."""
-    values = input.to(weight.dtype).unflatten(0, (rows.views, -1))
-    space = list(range(3, values.dim()))
-    per_row = input[0, 0].numel()
-    if rows.present is None:
-        variance, mean = torch.var_mean(values, [1, *space], correction=0)
-        count = mean.new_full((rows.views, 1), values.shape[1] * per_row, dtype=torch.float64)
-        sums = _sums(mean, variance, count)
-    else:
-        variance, mean = torch.zeros_like(values), values
-        if space:
-            variance, mean = torch.var_mean(values, space, correction=0)
-        present = rows.present.repeat_interleave(values.shape[1] // rows.present.shape[1], dim=1)
-        sums = _sums(mean, variance, present[..., None].double() * per_row).sum(1)
-    if world_size() > 1:
-        group: Any = groups.batch_norm or dist.group.WORLD
-        sums = _functional_collectives.all_reduce(sums, "sum", group)
-    mean, variance, count = _moments(sums, values.dtype)
-    shape = (-1, 1, input.shape[1], *[1] * len(space))
-    scale = weight * (variance + eps).rsqrt()
-    output = (values - mean.view(shape)) * scale.view(shape) + bias.view(shape)
-    return output.flatten(0, 1).to(input.dtype), mean.detach(), _unbiased(variance, count).detach()
+def _over_ranks(sums: Tensor) -> Tensor:
+    """In the form that the compiler keeps in order among the other collectives."""
+    group: Any = groups.batch_norm or dist.group.WORLD
+    return sums if world_size() == 1 else _functional_collectives.all_reduce(sums, "sum", group)
+
+
+def _by_view(values: Tensor, views: int, dtype: torch.dtype) -> tuple[Tensor, list[int]]:
+    """`(views * N, C, *)` to `(views, N, C, *)`, and the numbers of the dimensions `*`."""
+    return values.to(dtype).unflatten(0, (views, -1)), list(range(3, values.dim() + 1))
+
+
+class _Fusable(torch.autograd.Function):
+    """In plain operations, which the compiler fuses with their neighbours. A backward pass that it
+    derived itself would keep a float32 copy of the input, and double the memory.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        eps: float,
+        views: int,
+        present: Tensor | None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        values, space = _by_view(input, views, weight.dtype)
+        per_row = input[0, 0].numel()
+        if present is None:
+            variance, mean = torch.var_mean(values, [1, *space], correction=0)
+            count = mean.new_full((views, 1), values.shape[1] * per_row, dtype=torch.float64)
+            sums = _sums(mean, variance, count)
+        else:
+            variance, mean = torch.zeros_like(values), values
+            if space:
+                variance, mean = torch.var_mean(values, space, correction=0)
+            present = present.repeat_interleave(values.shape[1] // present.shape[1], dim=1)
+            sums = _sums(mean, variance, present[..., None].double() * per_row).sum(1)
+        mean, variance, count = _moments(_over_ranks(sums), values.dtype)
+        inverse_std, shape = (variance + eps).rsqrt(), (-1, 1, len(weight), *[1] * len(space))
+        output = (values - mean.view(shape)) * (weight * inverse_std).view(shape) + bias.view(shape)
+        ctx.save_for_backward(input, weight, mean, inverse_std, count, present)
+        unbiased = _unbiased(variance, count)
+        ctx.mark_non_differentiable(mean, unbiased)
+        return output.flatten(0, 1).to(input.dtype).clone(), mean, unbiased
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        input, weight, mean, inverse_std, count, present = ctx.saved_tensors
+        values, space = _by_view(input, len(mean), weight.dtype)
+        upstream = _by_view(gradient, len(mean), weight.dtype)[0]
+        shape, others = (-1, 1, len(weight), *[1] * len(space)), [1, *space]
+        # Not `values - mean`, which the compiler would find in the forward pass, and keep.
+        centred = values + -mean.view(shape)
+        sums = torch.stack([(upstream * centred).sum(others) * inverse_std, upstream.sum(others)])
+        slope, shift = (_over_ranks(sums) / count).unbind()
+        unfitted = upstream - shift.view(shape) - centred * (slope * inverse_std).view(shape)
+        of_input = unfitted * (weight * inverse_std).view(shape)
+        if present is not None:
+            of_input = of_input * present.view(*present.shape, *[1] * (1 + len(space)))
+        of_weight, of_bias = sums.sum(1).unbind()
+        return of_input.flatten(0, 1).to(input.dtype), of_weight, of_bias, None, None, None
 
 
 def _affine(input: Tensor, *terms: Tensor, eps: float, out: Tensor) -> None:

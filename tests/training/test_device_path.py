@@ -1,5 +1,6 @@
 """What can be shown of the GPU path without a GPU."""
 
+import copy
 import pickle
 from unittest.mock import patch
 
@@ -10,9 +11,12 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 from dist_ssl.compiling import Compiler
+from dist_ssl.distributed.batch_norm import Pass, spread_batch_norm
 from dist_ssl.distributed.collectives import Shares
 from dist_ssl.distributed.hardware import _cuda_switches
+from dist_ssl.distributed.normalising import Rows
 from dist_ssl.distributed.world import World
+from dist_ssl.models.backbones import ConvNet
 from dist_ssl.monitoring.health import projection_health
 from tests.rigs.jobs import on_ranks
 from tests.rigs.runs import METHODS
@@ -98,3 +102,26 @@ def test_only_a_run_in_bf16_may_use_tf32():
         with _cuda_switches(precision):
             assert allowed() == (precision == "bf16",) * 2
         assert allowed() == before
+
+
+def bytes_kept_for_the_backward_pass(world):
+    def kept(model):
+        sizes = {}
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda it: sizes.update({it.data_ptr(): it.nbytes}) or it, lambda it: it
+        ):
+            model(images)
+        return sum(sizes.values())
+
+    stock, images = ConvNet(), torch.randn(64, 3, 32, 32)
+    ours = copy.deepcopy(stock)
+    spread_batch_norm(ours, Pass(Rows(2, torch.ones(2, 32, dtype=torch.bool), (32, 32))))
+    with torch.autocast("cpu", torch.bfloat16):
+        return [
+            kept(torch.compile(it, backend=QUICK_BACKEND, dynamic=False)) for it in (ours, stock)
+        ]
+
+
+def test_compiled_batch_norm_over_ranks_keeps_about_what_the_stock_layer_does():
+    (ours, stock), _ = on_ranks(2, bytes_kept_for_the_backward_pass)
+    assert ours < 1.05 * stock
