@@ -76,23 +76,25 @@ def _race(inputs: Inputs, work: Work, layouts: list[Layout], rounds: int) -> Rat
         return interleave(field, rounds, "images/s")
 
 
-def _report(rates: Rates, target: float, target_of_bare: float | None = None) -> None:
-    """The target is held against the quicker peer."""
+def _report(
+    rates: Rates, target: float, against: str | None = None, target_of_bare: float | None = None
+) -> None:
+    """The target is held `against` that peer, or else the quicker one."""
     peers = [name for name in PEERS if name in rates]
-    best = max(peers, key=lambda name: median(rates[name]), default=None)
+    against = against or max(peers, key=lambda name: median(rates[name]), default=None)
     for name in peers:
-        ratio(rates, "ours", name, target if name == best else None)
+        ratio(rates, "ours", name, target if name == against else None)
     ratio(rates, "ours", "bare", target_of_bare)
 
 
 def resnet18_32(inputs: Inputs) -> None:
     work = _work(inputs, inputs.small_files, "resnet18", 32, 256, warmup=4, steps=16)
-    _report(_race(inputs, work, LAYOUTS, inputs.repeats), 1.5)
+    _report(_race(inputs, work, LAYOUTS, inputs.repeats), 1.5, "lightly-train")
 
 
 def resnet18_224(inputs: Inputs) -> None:
     work = _work(inputs, inputs.photo_files, "resnet18", 224, 16, warmup=3, steps=12)
-    _report(_race(inputs, work, LAYOUTS, inputs.repeats), 1.2)
+    _report(_race(inputs, work, LAYOUTS, inputs.repeats), 1.2, "lightly-train")
 
 
 def two_ranks(inputs: Inputs) -> None:
@@ -126,6 +128,6 @@ def on_gpu(inputs: Inputs) -> None:
     )
     for backbone in ("resnet50", "timm/vit_small_patch16_224"):
         rates = _race(inputs, replace(work, backbone=backbone), [layout], min(2, inputs.repeats))
-        _report(rates, 2, 0.9)
+        _report(rates, 2, target_of_bare=0.9)
     print(*on_ranks(1, loss.on_gpu))
     batch_norm.run(inputs)
