@@ -208,11 +208,13 @@ def _of_config(config: Config, world: World) -> Iterator[Finding]:
     try:
         for topic, sources in sets.items():
             if sources:
-                found = datasets[topic] = open_dataset(
-                    Search(sources, config.data, whole_names=topic != "data.train"), world
-                )
+                search = Search(sources, config.data, groups=True)
+                if topic != "data.train":
+                    label_field = config.eval.label_field
+                    search = Search(sources, config.data, whole_names=True, label_field=label_field)
+                found = datasets[topic] = open_dataset(search, world)
                 yield Finding(OK, topic, f"{len(found):,} samples in {len(found.shards):,} shards")
-        if {"eval.train", "eval.test"} <= datasets.keys():
+        if datasets.keys() - {"data.train"}:
             topic = "labels"
             open_labelled_sets(config, world)
         topic = "one step"
