@@ -61,12 +61,14 @@ class Extractor:
     def __post_init__(self) -> None:
         self.dtype = self.hardware.dtype
         self.cutter = centre_crop(self.spec, self.config.eval.fit)
-        self._normalise = Normalise(self.spec.mean, self.spec.std, self.world.device, self.dtype)
+        spec = self.spec
+        self._normalise = Normalise(spec.mean, spec.std, self.world.device, self.dtype, spec.pixels)
         self._said: set[str] = set()
 
     @cached_property
     def width(self) -> int:
-        return self.encode(np.zeros((1, self.spec.size, self.spec.size, 3), np.uint8)).shape[1]
+        shape = (1, self.spec.size, self.spec.size, self.spec.pixels.pixel_bytes)
+        return self.encode(np.zeros(shape, np.uint8)).shape[1]
 
     def say_once(self, text: str, *, any_rank: bool = False) -> None:
         """A run evaluates many times, and what is said of its data stays true."""
@@ -75,7 +77,7 @@ class Extractor:
             say(text, any_rank=any_rank)
 
     def encode(self, pixels: np.ndarray) -> Tensor:
-        """`(N, S, S, 3)` uint8 to `(N, D)` on the host."""
+        """`(N, S, S, bytes of a pixel)` uint8 to `(N, D)` on the host."""
         return self._on_device(torch.from_numpy(pixels)).cpu()
 
     def batches(
@@ -166,7 +168,7 @@ class Extractor:
 
 
 def _fingerprints(pixels: np.ndarray) -> np.ndarray:
-    """`(N, S, S, 3)` to `(N,)` int64. An image has the same one in any folder, shard or format."""
+    """N views to `(N,)` int64. An image has the same one in any folder, shard or format."""
     return np.frombuffer(b"".join(hashlib.sha256(image).digest()[:8] for image in pixels), np.int64)
 
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import nn
 
 from dist_ssl.catalogue.dataset import recorded_shards, skipped_locations
+from dist_ssl.config.changes import flatten
 from dist_ssl.config.loading import stored_config
 from dist_ssl.config.schema import Train
 from dist_ssl.config.trees import Overrides
@@ -21,6 +23,7 @@ from dist_ssl.trained.opening import open_checkpoint
 
 # Credentials among `model.args` are never saved, so they may be given again.
 _OPEN_SETTINGS = ("eval.", "data.", "train.timeout", "model.args")
+_IN_THE_FORMAT = ("data.bands", "data.value_range")
 
 
 @contextmanager
@@ -53,10 +56,14 @@ def _build_extractor(
         if not override.startswith(_OPEN_SETTINGS):
             key = override.partition("=")[0]
             raise UserError(f"{key} is fixed by the run. Here you can set eval.* and data.*.")
+    for key in _IN_THE_FORMAT:
+        if flatten(config)[key] != flatten(checkpoint.config())[key]:
+            raise UserError(f"{key} is fixed by the run: its weights know only those pixels.")
     exact = Train(precision="fp64" if config.train.precision == "fp64" else "fp32")
     hardware = Hardware(exact, world.device)
     backbone, spec = open_checkpoint(
         checkpoint, backbone, args=config.model.args, dtype=hardware.dtype
     )
     backbone.to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    spec = replace(spec, pixels=spec.pixels.taking_any(config.data.as_photos))
     return Extractor(backbone, spec, config, world, hardware)

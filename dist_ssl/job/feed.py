@@ -101,7 +101,7 @@ def open_feed(dataset: Dataset, order: Order, step: Step, world: World) -> Itera
     with open_loader(
         dataset,
         demand,
-        RandomCrops(config.views, transform),
+        RandomCrops(config.views, transform, state.spec.pixels),
         config.data,
         Node(world.local_size, world.device.type == "cuda", world.on_each),
         describe=state.network.method.takes_labels,

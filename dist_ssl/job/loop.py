@@ -55,7 +55,7 @@ class Loop:
                 self.tracer.before_step(state.step)
                 batch = self.feed.next()
                 if state.step == first_step:
-                    draw = partial(pairs_sheet, state.config.views, batch)
+                    draw = partial(pairs_sheet, state.config.views, batch, state.spec.pixels)
                     self.outputs.picture("pairs", "pairs.jpg", draw)
                 elif self.take_step.may_be_called_off:
                     self.saver.save()

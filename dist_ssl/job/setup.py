@@ -1,5 +1,7 @@
 """Builds the order, the schedule and the step of a run. Touches no file of the run folder."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, cast
 
 from torch import nn
@@ -11,9 +13,10 @@ from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
 from dist_ssl.job.fitting import Fit, fit_chunks
+from dist_ssl.job.pixels import describe, find_pixels
 from dist_ssl.loading.order import Order
 from dist_ssl.models.backbones import BackboneSpec
-from dist_ssl.models.initial import initial_weights, resumed_spec
+from dist_ssl.models.initial import Found, initial_weights, resumed_spec
 from dist_ssl.runs.checkpoints import Checkpoint
 from dist_ssl.training.network import Blueprint
 from dist_ssl.training.schedule import Schedule
@@ -37,7 +40,9 @@ def set_up(
 ) -> Setup:
     """`module` is the user's own backbone. Only the first rank reads weights. A collective."""
     order, schedule = world.on_each(lambda: _plan(config, dataset, checkpoint, world.size))
-    blueprint = _blueprint(config, checkpoint, module, world)
+    find = partial(find_pixels, dataset, order, config)
+    blueprint = _blueprint(config, checkpoint, module, find, world)
+    say(describe(blueprint.spec))
 
     def build() -> State:
         state = State(config, blueprint, hardware)
@@ -72,11 +77,15 @@ def _plan(
 
 
 def _blueprint(
-    config: Config, checkpoint: Checkpoint | None, module: nn.Module | None, world: World
+    config: Config,
+    checkpoint: Checkpoint | None,
+    module: nn.Module | None,
+    find: Callable[[], Found],
+    world: World,
 ) -> Blueprint:
     if checkpoint:
         return Blueprint(resumed_spec(checkpoint, config), None, module, checkpoint.began_in)
     spec, weights = world.on_each(
-        lambda: initial_weights(config, module) if world.is_first else (None, None)
+        lambda: initial_weights(config, module, find()) if world.is_first else (None, None)
     )
     return Blueprint(world.on_first(lambda: cast(BackboneSpec, spec)), weights, module)

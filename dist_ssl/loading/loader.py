@@ -1,4 +1,4 @@
-"""Loads planned batches as uint8: ahead of need in workers, or with none, on demand."""
+"""Loads planned batches as bytes: ahead of need in workers, or with none, on demand."""
 
 import queue
 import threading
@@ -44,7 +44,7 @@ class Plan:
 @dataclass
 class Batch:
     plan: Plan
-    pixels: list[Any]  # for each view, what `allocate` gave: (N, S, S, 3) uint8
+    pixels: list[Any]  # for each view, what `allocate` gave: (N, S, S, bytes of a pixel) uint8
     abouts: list[About] = field(default_factory=list)
     faults: dict[int, str] = field(default_factory=dict)  # by sample index
 
@@ -67,9 +67,9 @@ class _Filler:
         count = len(block.samples)
         if self.ring and block.slot is not None:
             views = self.ring.views(block.slot, count)
-            return self.reader.read(block.samples, block.seeds, views), []
-        views = list(map(empty_pixels, view_shapes(count, self.reader.cutter.sizes)))
-        return self.reader.read(block.samples, block.seeds, views), views
+            return _read(self.reader, block.samples, block.seeds, views), []
+        views = list(map(empty_pixels, view_shapes(count, self.reader.cutter)))
+        return _read(self.reader, block.samples, block.seeds, views), views
 
 
 class Loader:
@@ -97,7 +97,7 @@ class Loader:
         self._reader, self._allocate, self._reached = reader, allocate, reached
         self._numbers, self._pulse = count(), Pulse()
         reader.store.storage.beat = self._pulse.beat
-        ring = Ring(reader.cutter.sizes, share, workers) if workers else None
+        ring = Ring(reader.cutter, share, workers) if workers else None
         self._workers = Workers(_Filler(reader, ring), workers)
         self._pulse.beat(_SECONDS_TO_START * bool(workers))
         batches = self._through_ring(plans, ring) if ring else map(self._in_place, plans)
@@ -105,7 +105,7 @@ class Loader:
         self._requests: queue.SimpleQueue[Future[Batch] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, args=(batches,), daemon=True)
         self._thread.start()
-        fits = _BYTES_AHEAD // (share * image_bytes(reader.cutter.sizes))
+        fits = _BYTES_AHEAD // (share * image_bytes(reader.cutter))
         self._ahead = deque(self._request() for _ in range(min(3, max(1, fits)) * bool(workers)))
 
     def next(self) -> Future[Batch]:
@@ -148,13 +148,13 @@ class Loader:
                 future.set_exception(error)
 
     def _empty(self, plan: Plan) -> Batch:
-        shapes = view_shapes(len(plan.indices), self._reader.cutter.sizes)
+        shapes = view_shapes(len(plan.indices), self._reader.cutter)
         return Batch(plan, list(map(self._allocate, shapes)))
 
     def _in_place(self, plan: Plan) -> Batch:
         batch = self._empty(plan)
-        views = list(map(np.asarray, batch.pixels))
-        batch.abouts = self._reader.read(self.dataset.samples(plan.indices), plan.seeds, views)
+        samples = self.dataset.samples(plan.indices)
+        batch.abouts = _read(self._reader, samples, plan.seeds, batch.pixels)
         return batch
 
     def _through_ring(self, plans: Iterable[Plan], ring: Ring) -> Iterator[Batch]:
@@ -200,6 +200,13 @@ class Loader:
             _place(batch, place, views)
             batch.abouts[place] = other
         return batch
+
+
+def _read(
+    reader: Reader, samples: list[Sample], seeds: np.ndarray, views: list[Any]
+) -> list[About]:
+    typed = [np.asarray(it).view(reader.cutter.pixels.dtype) for it in views]
+    return reader.read(samples, seeds, typed)
 
 
 def _place(batch: Batch, first: int, views: list[np.ndarray]) -> None:

@@ -73,7 +73,7 @@ def open_loader(
     store, workers = ShardStore(settings), worker_count(settings, node, demand)
 
     def check_room() -> str | None:
-        check_shared_memory(node.ranks * ring_bytes(cutter.sizes, demand.share, workers))
+        check_shared_memory(node.ranks * ring_bytes(cutter, demand.share, workers))
         return check_cache(dataset, store, demand.lanes) if demand.lanes else None
 
     if line := node.on_each(check_room):

@@ -9,27 +9,29 @@ from dist_ssl.console import count_bytes
 from dist_ssl.errors import UserError
 from dist_ssl.processes.sharing import SHARED_MEMORY, SharedBytes
 from dist_ssl.processes.workers import TASKS_PER_WORKER
+from dist_ssl.views.geometry import Cutter
 
 _BLOCK_IMAGES = 256
 _BLOCK_BYTES = 8 * 2**20
 
 
-def view_shapes(count: int, sizes: list[int]) -> list[tuple[int, ...]]:
-    return [(count, size, size, 3) for size in sizes]
+def view_shapes(count: int, cutter: Cutter) -> list[tuple[int, ...]]:
+    """Views travel as bytes, whatever their type."""
+    return [(count, size, size, cutter.pixels.pixel_bytes) for size in cutter.sizes]
 
 
-def image_bytes(sizes: list[int]) -> int:
-    return sum(3 * size * size for size in sizes)
+def image_bytes(cutter: Cutter) -> int:
+    return max(1, cutter.pixels.pixel_bytes * sum(size * size for size in cutter.sizes))
 
 
-def _block_images(sizes: list[int], share: int) -> int:
+def _block_images(cutter: Cutter, share: int) -> int:
     """As few blocks to a share as the limits allow, and those of equal size."""
-    most = max(1, min(_BLOCK_IMAGES, _BLOCK_BYTES // image_bytes(sizes)))
+    most = max(1, min(_BLOCK_IMAGES, _BLOCK_BYTES // image_bytes(cutter)))
     return -(-share // -(-share // most))
 
 
-def ring_bytes(sizes: list[int], share: int, workers: int) -> int:
-    return TASKS_PER_WORKER * workers * _block_images(sizes, share) * image_bytes(sizes)
+def ring_bytes(cutter: Cutter, share: int, workers: int) -> int:
+    return TASKS_PER_WORKER * workers * _block_images(cutter, share) * image_bytes(cutter)
 
 
 def check_shared_memory(need: int) -> None:
@@ -49,16 +51,16 @@ def check_shared_memory(need: int) -> None:
 class Ring:
     """A slot holds the views of one block of `images`. There is one for each task under way."""
 
-    def __init__(self, sizes: list[int], share: int, workers: int) -> None:
-        self.sizes, self.images = sizes, _block_images(sizes, share)
+    def __init__(self, cutter: Cutter, share: int, workers: int) -> None:
+        self.cutter, self.images = cutter, _block_images(cutter, share)
         self.slots = TASKS_PER_WORKER * workers
-        self.shared = SharedBytes(ring_bytes(sizes, share, workers))
+        self.shared = SharedBytes(ring_bytes(cutter, share, workers))
 
     def views(self, slot: int, count: int) -> list[np.ndarray]:
-        """For each view, `(count, S, S, 3)` uint8."""
+        """For each view, `(count, S, S, bytes of a pixel)` uint8."""
         views: list[np.ndarray] = []
-        start = slot * self.images * image_bytes(self.sizes)
-        for shape in view_shapes(count, self.sizes):
+        start = slot * self.images * image_bytes(self.cutter)
+        for shape in view_shapes(count, self.cutter):
             views.append(np.ndarray(shape, np.uint8, self.shared.memory, start))
             start += views[-1].nbytes
         return views

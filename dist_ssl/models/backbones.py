@@ -1,4 +1,4 @@
-"""Backbones: modules that map `(N, 3, H, W)` images to `(N, D)` features."""
+"""Backbones: modules that map `(N, C, H, W)` images to `(N, D)` features."""
 
 import difflib
 import math
@@ -10,6 +10,7 @@ from torch import nn
 
 from dist_ssl import plugins
 from dist_ssl.config.fields import names_a_class
+from dist_ssl.config.pixel_format import PHOTOS, PixelFormat
 from dist_ssl.errors import UserError
 from dist_ssl.models.own_module import is_object_name
 from dist_ssl.redaction import redact_tree, redact_values
@@ -30,6 +31,7 @@ class BackboneSpec:
     std: tuple[float, ...] = IMAGENET_STD
     # The arguments that lost a credential when this was saved.
     redacted: tuple[str, ...] = ()
+    pixels: PixelFormat = PHOTOS
 
     def saved(self) -> dict[str, Any]:
         """The form that is written to files."""
@@ -48,9 +50,10 @@ class BackboneSpec:
 class ConvNet(nn.Sequential):
     """Four blocks that learn in CPU minutes; 128 features."""
 
-    def __init__(self) -> None:
+    def __init__(self, channels: int = 3, /) -> None:
         layers: list[nn.Module] = []
-        for inputs, outputs, stride in ((3, 16, 2), (16, 64, 2), (64, 128, 2), (128, 128, 1)):
+        blocks = ((channels, 16, 2), (16, 64, 2), (64, 128, 2), (128, 128, 1))
+        for inputs, outputs, stride in blocks:
             convolution = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
             layers += [convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
         super().__init__(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
@@ -74,7 +77,7 @@ def _construct(spec: BackboneSpec, several_sizes: bool) -> nn.Module:
         return plugins.construct("model.backbone", spec.name, nn.Module, **spec.args)
     check_arguments(spec)
     if spec.name == "convnet":
-        return ConvNet(**spec.args)
+        return ConvNet(spec.pixels.channels, **spec.args)
     if not spec.name.startswith("timm/"):
         return _resnet(spec)
     model = timm_model(spec, several_sizes=several_sizes)
@@ -126,9 +129,12 @@ def _resnet(spec: BackboneSpec) -> nn.Module:
         )
     model = models.get_model(name, **spec.args)
     model.fc = nn.Identity()
-    if spec.name == "resnet18_cifar":
-        model.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
+    is_small, channels = spec.name == "resnet18_cifar", spec.pixels.channels
+    if is_small or channels != 3:
+        kernel, stride = (3, 1) if is_small else (7, 2)
+        model.conv1 = nn.Conv2d(channels, 64, kernel, stride, kernel // 2, bias=False)
         nn.init.kaiming_normal_(model.conv1.weight, mode="fan_out", nonlinearity="relu")
+    if is_small:
         model.maxpool = nn.Identity()
     return model
 
@@ -151,28 +157,35 @@ def timm_model(spec: BackboneSpec, *, several_sizes: bool = False, pretrained: b
     import timm
 
     name = check_timm_name(spec.name)
+    common = {"num_classes": 0, "in_chans": spec.pixels.channels}
     # Only by trying can one learn whether a timm model takes these.
     sizings: list[dict[str, Any]] = [
         {"img_size": spec.size, "dynamic_img_size": True}
     ] * several_sizes
     for sizing in [*sizings, {"img_size": spec.size}]:
         try:
-            return timm.create_model(name, pretrained, **{"num_classes": 0, **sizing, **spec.args})
+            return timm.create_model(name, pretrained, **{**common, **sizing, **spec.args})
         except TypeError as error:
             if "img_size" not in str(error):
                 raise
-    return timm.create_model(name, pretrained, **{"num_classes": 0, **spec.args})
+    return timm.create_model(name, pretrained, **{**common, **spec.args})
 
 
-def feature_width(backbone: nn.Module, name: str, sizes: list[int]) -> int:
+def feature_width(backbone: nn.Module, name: str, sizes: list[int], channels: int = 3) -> int:
     """Found by trying each size of view, which also shows that the backbone takes it."""
     was_training = backbone.training
     backbone.eval()
     for size in sorted(set(sizes)):
         try:
             with torch.no_grad():
-                features = backbone(torch.zeros(2, 3, size, size))
+                features = backbone(torch.zeros(2, channels, size, size))
         except Exception as error:
+            if channels != 3 and (names_a_class(name) or is_object_name(name)):
+                raise UserError(
+                    f"{name} cannot take views of {channels} channel(s) and {size} px: {error}. "
+                    f"Build it for {channels} input channel(s), or give it the number that it "
+                    "takes with data.bands, as in data.bands=[0,0,0] for grey images."
+                ) from None
             raise UserError(
                 f"{name} cannot take views of {size} px: {error} Set views.size, views.small_size "
                 "or views.small_crops to suit it, or check model.args."

@@ -5,16 +5,20 @@ import re
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
 from dist_ssl.config.fields import names_a_class
+from dist_ssl.config.pixel_format import PHOTOS, PixelFormat
 from dist_ssl.config.schema import Config, Views
 from dist_ssl.console import say
 from dist_ssl.errors import Failure, UserError
 from dist_ssl.models.backbones import (
+    IMAGENET_MEAN,
+    IMAGENET_STD,
     BackboneSpec,
     build_backbone,
     check_arguments,
@@ -28,12 +32,21 @@ from dist_ssl.runs.checkpoints import Checkpoint
 _OWN_TO_EACH_RUN = re.compile(r"drop|init|img_|global_pool|momentum")
 
 
+class Found(NamedTuple):
+    """The data's pixels, and each channel's mean and deviation within its range."""
+
+    pixels: PixelFormat = PHOTOS
+    mean: tuple[float, ...] = IMAGENET_MEAN
+    std: tuple[float, ...] = IMAGENET_STD
+
+
 def initial_weights(
-    config: Config, backbone: nn.Module | None = None
+    config: Config, backbone: nn.Module | None = None, found: Found | None = None
 ) -> tuple[BackboneSpec, Weights | None]:
     """For a new run only. `backbone` is the user's own module, if the run has one."""
     model, views = config.model, config.views
-    spec = BackboneSpec(model.backbone, views.size, model.args)
+    found = found or Found()
+    spec = BackboneSpec(model.backbone, views.size, model.args, pixels=found.pixels)
     weights = Weights.read(Path(model.init)) if model.init and model.init != "pretrained" else None
     if weights and weights.spec:
         spec = replace(spec, args=_with_recorded_arguments(spec, weights.spec))
@@ -42,17 +55,51 @@ def initial_weights(
     _check_patches(backbone if backbone is not None else _outline(spec), spec.name, views)
     if model.init == "pretrained":
         weights = _from_hub(spec)
-    trained_with = weights.spec if weights and weights.spec else spec
+    trained_with = weights.spec if weights else None
     if weights and not weights.spec and spec.name.startswith("timm/") and "." in spec.name:
         trained_with = _with_timm_normalisation(spec)
-    return replace(
-        spec, mean=views.mean or trained_with.mean, std=views.std or trained_with.std
-    ), weights
+    pixels, mean, std = _as_trained(found, trained_with, config) if trained_with else found
+    for key, values in (("mean", views.mean), ("std", views.std)):
+        if values and len(values) != pixels.channels:
+            raise UserError(
+                f"views.{key} has {len(values)} value(s), and the images have {pixels.channels} "
+                "channel(s). Give one for each, or null."
+            )
+    return replace(spec, mean=views.mean or mean, std=views.std or std, pixels=pixels), weights
+
+
+def _as_trained(found: Found, trained: BackboneSpec, config: Config) -> Found:
+    """Values should mean to the weights what they meant when those were trained."""
+    ours, theirs = found.pixels, trained.pixels
+    if ours.photos and theirs.photos:
+        return Found(ours, trained.mean, trained.std)
+    if theirs.photos:
+        # Give the data the mean and deviation of photos, then normalise it as photos were.
+        usual, known = (
+            np.array([IMAGENET_MEAN, IMAGENET_STD]),
+            np.array([trained.mean, trained.std]),
+        )
+        if not ours.colour:
+            usual, known = usual.mean(1), known.mean(1)
+        scale = np.array(found.std) / usual[1]
+        mean, std = found.mean + (known[0] - usual[0]) * scale, known[1] * scale
+        return Found(ours, tuple(mean.round(5).tolist()), tuple(std.round(5).tolist()))
+    is_alike = ours.stored_channels == theirs.stored_channels and not ours.photos
+    is_alike &= ours.bands == theirs.bands and {*ours.kinds} <= {*theirs.kinds}
+    if config.data.value_range != "auto":
+        is_alike &= ours.ranges == theirs.ranges
+    if not is_alike:
+        say("model.init was trained on other pixels, so range and normalisation are this data's.")
+        return found
+    colour = theirs.colour if config.views.colour == "auto" else ours.colour
+    pixels = replace(ours, ranges=theirs.ranges, limits=theirs.limits, colour=colour)
+    return Found(pixels, trained.mean, trained.std)
 
 
 def resumed_spec(checkpoint: Checkpoint, config: Config) -> BackboneSpec:
     """The checkpoint's, with the credentials that only the config has."""
-    return spec_from_json(checkpoint.state["backbone"]).with_credentials(config.model.args)
+    spec = spec_from_json(checkpoint.state["backbone"]).with_credentials(config.model.args)
+    return replace(spec, pixels=spec.pixels.taking_any(config.data.as_photos))
 
 
 def _is_torchvision_resnet(name: str) -> bool:
@@ -118,7 +165,7 @@ def _with_timm_normalisation(spec: BackboneSpec) -> BackboneSpec:
 
     published = timm.models.get_pretrained_cfg(check_timm_name(spec.name))
     assert published is not None
-    return replace(spec, mean=tuple(published.mean), std=tuple(published.std))
+    return replace(spec, mean=tuple(published.mean), std=tuple(published.std), pixels=PHOTOS)
 
 
 def _from_hub(spec: BackboneSpec) -> Weights:

@@ -11,13 +11,15 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from dist_ssl.config.pixel_format import PixelFormat
 from dist_ssl.errors import UserError
 from dist_ssl.files import write_atomically
 from dist_ssl.models.backbones import BackboneSpec
+from dist_ssl.models.first_layer import with_channels
 from dist_ssl.runs import checkpoints, folder
 
-# One key, because safetensors writes several in no fixed order.
-METADATA_KEY, VERSION = "dist_ssl", 1
+# One key, because safetensors writes several in no fixed order. Version 2 has `pixels`.
+METADATA_KEY, VERSION = "dist_ssl", 2
 _CLASSIFIERS = ("fc.", "head.", "classifier.", "heads.", "head_dist.")
 
 
@@ -67,8 +69,17 @@ class Weights:
         about = json.dumps({"version": VERSION, **description})
         write_atomically(path, safetensors.torch.save(self.tensors, {METADATA_KEY: about}))
 
-    def load_into(self, backbone: nn.Module, origin: str, prefix: str | None = None) -> None:
-        """Every weight must match by name and shape. Only a classifier may be left over."""
+    def load_into(
+        self,
+        backbone: nn.Module,
+        origin: str,
+        prefix: str | None = None,
+        channels: int | None = None,
+    ) -> None:
+        """Every weight must match by name and shape. Only a classifier may be left over.
+
+        With `channels`, the filters that take the image are adapted to that many.
+        """
         wanted = backbone.state_dict()
         if prefix is None:
             prefix = _find_prefix(self.tensors, wanted, origin)
@@ -77,6 +88,10 @@ class Weights:
         given = {
             key: it for key, it in wanted.items() if key.endswith("num_batches_tracked")
         } | given
+        for key in given.keys() & wanted.keys() if channels else ():
+            ours, theirs = wanted[key].shape, given[key].shape
+            if len(ours) == len(theirs) == 4 and ours[1] == channels != theirs[1]:
+                given[key] = with_channels(given[key], ours[1])
         problems = {
             "missing": [key for key in wanted if key not in given],
             "unexpected": [k for k in given if k not in wanted and not k.startswith(_CLASSIFIERS)],
@@ -100,7 +115,8 @@ class Weights:
 def spec_from_json(fields: dict[str, Any]) -> BackboneSpec:
     mean, std = tuple(fields["mean"]), tuple(fields["std"])
     redacted = tuple(fields.get("redacted", ()))
-    return BackboneSpec(fields["name"], fields["size"], fields["args"], mean, std, redacted)
+    pixels = PixelFormat.from_json(fields.get("pixels"))
+    return BackboneSpec(fields["name"], fields["size"], fields["args"], mean, std, redacted, pixels)
 
 
 def host_copy(module: nn.Module) -> dict[str, Tensor]:

@@ -17,22 +17,30 @@ from dist_ssl.catalogue.dataset import Dataset
 from dist_ssl.evaluation.features import Extractor
 from dist_ssl.loading.order import Order
 from dist_ssl.losses.rows import unit_rows
+from dist_ssl.models.backbones import BackboneSpec
 from dist_ssl.reporting import pictures
 from dist_ssl.runs import folder
 from dist_ssl.runs.store import Store
+from dist_ssl.views.colour import Normalise
 
 GALLERY = f"{folder.PICTURES}/gallery.npz"
 # One image in this many makes a forward pass over the gallery about 0.3% of an epoch.
 _ONE_IN = 64
 _LEAST, _MOST = 256, 2048
 _QUERIES, _NEIGHBOURS = 8, 7
+# Photos are kept as JPEGs, in version 1 of the file. Other views are kept whole, in version 2.
+_MOST_WHOLE_BYTES, _LEAST_WHOLE = 128 * 2**20, 16
 
 
 class Gallery:
-    """`pixels` is `(N, S, S, 3)` uint8."""
+    """`pixels` is `(N, S, S, bytes of a pixel)` uint8."""
 
-    def __init__(self, jpegs: list[bytes]) -> None:
-        self.pixels = np.array([np.asarray(Image.open(io.BytesIO(jpeg))) for jpeg in jpegs])
+    def __init__(self, images: list[bytes], spec: BackboneSpec) -> None:
+        self._format, shape = spec.pixels, (spec.size, spec.size, spec.pixels.pixel_bytes)
+        if spec.pixels.photos:
+            self.pixels = np.array([np.asarray(Image.open(io.BytesIO(it))) for it in images])
+        else:
+            self.pixels = np.array([np.frombuffer(it, np.uint8).reshape(shape) for it in images])
 
     def features(self, extractor: Extractor) -> Tensor:
         """`(N, D)`."""
@@ -45,18 +53,21 @@ class Gallery:
         queries = torch.linspace(0, len(unit) - 1, min(_QUERIES, len(unit))).long()
         similarities = (unit[queries] @ unit.T).scatter_(1, queries[:, None], torch.inf)
         nearest = similarities.topk(min(1 + _NEIGHBOURS, len(unit))).indices.tolist()
-        rows = [list(self.pixels[row]) for row in nearest]
+        scale = Normalise((0,), (1,), torch.device("cpu"), torch.float32, self._format).unit
+        images = [scale(torch.from_numpy(self.pixels[row])).permute(0, 2, 3, 1) for row in nearest]
+        rows = list(pictures.legible(torch.stack(images).numpy(), self._format))
         return pictures.sheet(rows, first_column_apart=True)
 
 
 def open_gallery(store: Store, dataset: Dataset, order: Order, extractor: Extractor) -> Gallery:
     """A collective. Only the first rank's holds images. One that is lost is sampled again."""
-    world = extractor.world
-    gallery = world.on_each(lambda: _read(store) if world.is_first else Gallery([]))
+    world, spec = extractor.world, extractor.spec
+    empty = Gallery([], spec)
+    gallery = world.on_each(lambda: _read(store, spec) if world.is_first else empty)
     if world.vote(gallery is None)[0]:
         parts = world.gather(_collect(dataset, order, extractor))
-        jpegs = [jpeg for turn in zip(*parts, strict=True) for part in turn for jpeg in part]
-        gallery = world.on_each(lambda: _keep(jpegs, store) if world.is_first else Gallery([]))
+        images = [it for turn in zip(*parts, strict=True) for part in turn for it in part]
+        gallery = world.on_each(lambda: _keep(images, store, spec) if world.is_first else empty)
     assert gallery
     return gallery
 
@@ -64,6 +75,9 @@ def open_gallery(store: Store, dataset: Dataset, order: Order, extractor: Extrac
 def _collect(dataset: Dataset, order: Order, extractor: Extractor) -> list[list[bytes]]:
     """This rank's images of each of the first batches."""
     count = min(max(len(dataset) // _ONE_IN, _LEAST), _MOST)
+    size, form = extractor.spec.size, extractor.spec.pixels
+    if not form.photos:
+        count = min(count, max(_LEAST_WHOLE, _MOST_WHOLE_BYTES // (size**2 * form.pixel_bytes)))
     steps = min(order.steps_per_epoch, max(1, count // order.batch_size))
     positions = extractor.world.share(order.batch_size)
     chosen = np.array(positions) % -(-order.batch_size // count) == 0
@@ -73,6 +87,8 @@ def _collect(dataset: Dataset, order: Order, extractor: Extractor) -> list[list[
     return [
         [
             pictures.to_jpeg(Image.fromarray(pixels), quality=95)
+            if form.photos
+            else pixels.tobytes()
             for pixels, about in zip(batch.pixels[0], batch.abouts, strict=True)
             if about.fault is None
         ]
@@ -80,17 +96,19 @@ def _collect(dataset: Dataset, order: Order, extractor: Extractor) -> list[list[
     ]
 
 
-def _keep(jpegs: list[bytes], store: Store) -> Gallery:
-    file, content = io.BytesIO(), np.frombuffer(b"".join(jpegs), np.uint8)
-    np.savez(file, version=1, content=content, ends=np.cumsum([0, *map(len, jpegs)]))
+def _keep(images: list[bytes], store: Store, spec: BackboneSpec) -> Gallery:
+    file, content = io.BytesIO(), np.frombuffer(b"".join(images), np.uint8)
+    version = 1 if spec.pixels.photos else 2
+    np.savez(file, version=version, content=content, ends=np.cumsum([0, *map(len, images)]))
     with suppress(OSError):  # The next launch samples it again.
         store.put(GALLERY, file.getvalue())
-    return Gallery(jpegs)
+    return Gallery(images, spec)
 
 
-def _read(store: Store) -> Gallery | None:
+def _read(store: Store, spec: BackboneSpec) -> Gallery | None:
     # Whatever is wrong with the file, it is only a copy.
     with suppress(Exception), np.load(io.BytesIO(store.get(GALLERY) or b"")) as arrays:
         content = arrays["content"]
-        return Gallery([content[start:stop].tobytes() for start, stop in pairwise(arrays["ends"])])
+        ends = pairwise(arrays["ends"])
+        return Gallery([content[start:stop].tobytes() for start, stop in ends], spec)
     return None

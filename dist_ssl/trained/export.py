@@ -60,7 +60,7 @@ def _write_onnx(checkpoint: checkpoints.Checkpoint, given: nn.Module | None, fil
     with _quiet_exporter():
         program = torch.onnx.export(
             backbone,
-            (torch.zeros(2, 3, spec.size, spec.size),),
+            (torch.zeros(2, spec.pixels.channels, spec.size, spec.size),),
             input_names=["images"],
             output_names=["features"],
             dynamic_shapes=({0: "batch"},),

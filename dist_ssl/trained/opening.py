@@ -2,7 +2,7 @@
 
 import copy
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,30 +20,35 @@ from dist_ssl.redaction import redact_tree
 from dist_ssl.runs.checkpoints import Checkpoint
 from dist_ssl.views.colour import Normalise
 from dist_ssl.views.geometry import CentreCrop
+from dist_ssl.views.pixels import OtherFormat
 
 
 def centre_crop(spec: BackboneSpec, fit: str) -> CentreCrop:
-    return CentreCrop(spec.size, fit, tuple(round(255 * min(max(it, 0), 1)) for it in spec.mean))
+    lows, highs = np.array(spec.pixels.ranges).T
+    fill = spec.pixels.storable(lows + (highs - lows) * np.clip(spec.mean, 0, 1))
+    return CentreCrop(spec.size, fit, tuple(fill.tolist()), spec.pixels)
 
 
 @dataclass(frozen=True)
 class Preprocess:
-    """An image to `(3, S, S)` float32, exactly as `eval` and `embed` do it.
+    """An image to `(C, S, S)` float32, exactly as `eval` and `embed` do it.
 
-    It takes a Pillow image, an `(H, W, C)` uint8 array, a path or encoded bytes.
+    It takes a Pillow image, an `(H, W, C)` array of stored values, a path or encoded bytes.
     """
 
     spec: BackboneSpec
     fit: str
 
     def __call__(self, image: Given) -> Tensor:
+        spec, name = self.spec, image if isinstance(image, str | os.PathLike) else "The image"
         try:
             (view,) = centre_crop(self.spec, self.fit).cut(open_given(image, "The image"))
         except BadImage as error:
-            name = image if isinstance(image, str | os.PathLike) else "The image"
             raise UserError(f"{name} cannot be used: {error}.") from None
-        normalise = Normalise(self.spec.mean, self.spec.std, torch.device("cpu"), torch.float32)
-        return normalise(torch.from_numpy(np.array(view))[None])[0].contiguous()
+        except OtherFormat as error:
+            raise UserError(f"{name} {error}") from None
+        normalise = Normalise(spec.mean, spec.std, torch.device("cpu"), torch.float32, spec.pixels)
+        return normalise(torch.from_numpy(view.copy())[None])[0].contiguous()
 
     def describe(self) -> dict[str, Any]:
         """For a file's metadata: enough to do the same with any library."""
@@ -53,7 +58,9 @@ class Preprocess:
             if self.fit == "crop"
             else {"resize_long_side": cutter.size, "fill": cutter.fill}
         )
-        return {**self.spec.saved(), "fit": self.fit, **resize, "interpolation": "bilinear"}
+        # A file's name can be private, and an export is passed on.
+        spec = replace(self.spec, pixels=replace(self.spec.pixels, example=""))
+        return {**spec.saved(), "fit": self.fit, **resize, "interpolation": "bilinear"}
 
 
 def load_backbone(

@@ -16,7 +16,7 @@ from dist_ssl.models.adapter import Crops
 from dist_ssl.randomness import Purpose, mix, uniforms
 from dist_ssl.training.chunks import Chunks
 from dist_ssl.training.state import State
-from dist_ssl.views.colour import PARAMETERS, Augment, Normalise, draw_parameters
+from dist_ssl.views.colour import Augment, Normalise, draw_parameters, parameter_count
 
 
 class Inputs:
@@ -24,7 +24,9 @@ class Inputs:
         self.views = views = state.config.views
         self.chunks, self.hardware = chunks, hardware
         self.depth_draws = state.network.adapted.student.depth_draws
-        normalise = Normalise(state.spec.mean, state.spec.std, hardware.device, hardware.dtype)
+        spec = state.spec
+        self.format, self._parameters = spec.pixels, parameter_count(spec.pixels)
+        normalise = Normalise(spec.mean, spec.std, hardware.device, hardware.dtype, spec.pixels)
         self.augment = Augment(views, normalise)
         numbers = range(len(views.sizes))
         self._by_size = [list(alike) for _, alike in groupby(numbers, views.sizes.__getitem__)]
@@ -45,20 +47,22 @@ class Inputs:
             own = floats[places]
             with torch.no_grad():
                 pixels = [self._pixels(batch.pixels[it], chunks.places[it, number]) for it in views]
-                images = _augmented(self.augment, pixels, own[:, :PARAMETERS])
+                images = _augmented(self.augment, pixels, own[:, : self._parameters])
             present = self._present[number, part] if chunks.has_padding else None
             rows = Rows(len(views), present, tuple(chunks.counts[part, number].tolist()))
             first_seeds = batch.plan.seeds[chunks.places[part, number, 0], views]
             seeds = tuple(mix(first_seeds, Purpose.PASS, step).tolist())
             samples, labels, keys = wholes[:, places]
-            return Crops(images, samples, labels, keys, own[:, PARAMETERS:], rows, seeds)
+            return Crops(images, samples, labels, keys, own[:, self._parameters :], rows, seeds)
 
         return lambda number: Chunk([crops(views, number) for views in self._by_size])
 
     def _draws(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """`(views * share, n)` for colour and depth; `(3, views * share)` samples, labels, keys."""
         seeds = batch.plan.seeds.T
-        colours = np.vstack([draw_parameters(self.views, *view) for view in enumerate(seeds)])
+        colours = np.vstack(
+            [draw_parameters(self.views, *view, self.format) for view in enumerate(seeds)]
+        )
         floats = np.hstack([colours, uniforms(seeds.ravel(), Purpose.DEPTH, self.depth_draws)])
         labels = [-1 if it.label is None else it.label for it in batch.abouts]
         keys = (mix(seeds.ravel(), Purpose.LAYERS) >> np.uint64(32)).astype(np.int64)

@@ -57,7 +57,10 @@ def _rehearse(state: State, real: Chunks, clock: Clock, hardware: Hardware) -> N
     ballast = torch.empty(copies * trained, dtype=torch.uint8, device=hardware.device)
     batch = Batch(
         Plan(np.arange(length), np.arange(length * len(sizes)).reshape(length, -1)),
-        [hardware.host_pixels((length, size, size, 3)).zero_() for size in sizes],
+        [
+            hardware.host_pixels((length, size, size, state.spec.pixels.pixel_bytes)).zero_()
+            for size in sizes
+        ],
         [About("", label=0)] * length,
     )
     chunks = Chunks(Shares((length,), 0), 1, len(sizes), apart=False)

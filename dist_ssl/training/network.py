@@ -14,6 +14,7 @@ from dist_ssl.methods import build_method
 from dist_ssl.methods.base import Method, Networks
 from dist_ssl.models.adapter import Backbone
 from dist_ssl.models.backbones import BackboneSpec, build_backbone, feature_width
+from dist_ssl.models.first_layer import keep_input_precision
 from dist_ssl.models.habits import observe
 from dist_ssl.models.heads import fuse_heads
 from dist_ssl.models.weights import Weights
@@ -40,11 +41,13 @@ class Network(nn.Module):
         hardware.seed(config.seed)
         sizes, name = config.views.sizes, blueprint.spec.name
         self.backbone = _backbone(config, blueprint)
-        self.method = _method(config, feature_width(self.backbone, name, sizes), blueprint.began_in)
+        channels = blueprint.spec.pixels.channels
+        width = feature_width(self.backbone, name, sizes, channels)
+        self.method = _method(config, width, blueprint.began_in)
         self.teacher: nn.Module | None = None
         if self.method.teacher_momentum is not None:
             self.teacher = copy.deepcopy(self.backbone).requires_grad_(False)
-        habits = observe(self.backbone, torch.zeros(2, 3, min(sizes), min(sizes)))
+        habits = observe(self.backbone, torch.zeros(2, channels, min(sizes), min(sizes)))
         student, teacher = (
             None
             if module is None
@@ -94,7 +97,10 @@ def _backbone(config: Config, blueprint: Blueprint) -> nn.Module:
     else:
         backbone = copy.deepcopy(blueprint.module).to("cpu", torch.float32).train()
     if blueprint.weights:
-        blueprint.weights.load_into(backbone, str(config.model.init), config.model.init_prefix)
+        origin, channels = str(config.model.init), blueprint.spec.pixels.channels
+        blueprint.weights.load_into(backbone, origin, config.model.init_prefix, channels)
+    if not blueprint.spec.pixels.photos:
+        keep_input_precision(backbone, blueprint.spec.pixels.channels)
     if config.model.freeze_patch_embedding:
         if not isinstance(embedding := getattr(backbone, "patch_embed", None), nn.Module):
             name = blueprint.spec.name

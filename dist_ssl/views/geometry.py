@@ -1,4 +1,4 @@
-"""Crops, flips and turns of one image. Images and views are `(H, W, 3)` uint8 arrays."""
+"""Crops, flips and turns of one image. Images and views are `(H, W, C)`, of the run's type."""
 
 import math
 from collections.abc import Sequence
@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
+from dist_ssl.config.pixel_format import PHOTOS, PixelFormat
 from dist_ssl.config.schema import Views
-from dist_ssl.decoding.images import Box
+from dist_ssl.decoding.images import Box, Photo
 from dist_ssl.randomness import Purpose, mix, uniforms
+from dist_ssl.views.pixels import conformed
 from dist_ssl.views.user_code import Transform, apply_transform
 
 BILINEAR = Image.Resampling.BILINEAR
@@ -26,11 +28,7 @@ _Crop = tuple[Box, int, bool]
 _Draws = tuple[list[float], bool, bool, int, int]
 
 
-class Source(Protocol):
-    size: tuple[int, int]
-
-    def array(self, reduction: float = 1.0, needed: Box | None = None) -> np.ndarray:
-        """The image, up to `reduction` times smaller than `size`, and right where `needed`."""
+Source = Photo
 
 
 class Cutter(Protocol):
@@ -38,6 +36,9 @@ class Cutter(Protocol):
 
     @property
     def sizes(self) -> list[int]: ...
+
+    @property
+    def pixels(self) -> PixelFormat: ...
 
     @property
     def transform(self) -> Transform | None:
@@ -90,21 +91,50 @@ def _resize_with_torch(image: np.ndarray, crops: list[_Crop]) -> list[np.ndarray
     return views
 
 
+def _resize_values(image: np.ndarray, across: int, down: int) -> np.ndarray:
+    """The same filter for any type and channels, in float32. Whole numbers are rounded."""
+    import torch
+
+    floats = torch.from_numpy(image.astype(np.float32, order="C"))[None].permute(0, 3, 1, 2)
+    # Enlarging needs no antialiasing, and is much quicker without.
+    shrinks = image.shape[0] > down or image.shape[1] > across
+    view = torch.nn.functional.interpolate(
+        floats, (down, across), mode="bilinear", antialias=shrinks
+    )
+    view = view if image.dtype.kind == "f" else view.round_()
+    return view[0].permute(1, 2, 0).numpy().astype(image.dtype, order="C", copy=False)
+
+
+def _resize_deep(image: np.ndarray, crops: list[_Crop]) -> list[np.ndarray]:
+    # Planar files come with their channels apart. Weaving them once is quicker than for each crop.
+    image, views = np.ascontiguousarray(image), []
+    for (left, top, right, bottom), size, mirrored in crops:
+        view = _resize_values(image[top:bottom, left:right], size, size)
+        views.append(_whole_pixels(view)[:, ::-1].copy().view(view.dtype) if mirrored else view)
+    return views
+
+
+def _whole_pixels(view: np.ndarray) -> np.ndarray:
+    """numpy moves a pixel much faster as one item than as several."""
+    return np.ascontiguousarray(view).view(f"V{view.shape[2] * view.itemsize}")
+
+
 def _turn(view: np.ndarray, quarters: int) -> np.ndarray:
-    # numpy moves a pixel much faster as one item than as three.
-    pixels = np.ascontiguousarray(view).view(f"V{view.shape[2] * view.itemsize}")
-    return np.rot90(pixels, quarters).copy().view(view.dtype)
+    return np.rot90(_whole_pixels(view), quarters).copy().view(view.dtype)
 
 
 class RandomCrops:
     """The training views. `transform` is `views.transform`, resolved."""
 
-    def __init__(self, views: Views, transform: Transform | None = None) -> None:
-        self.views, self.transform = views, transform
+    def __init__(
+        self, views: Views, transform: Transform | None = None, pixels: PixelFormat = PHOTOS
+    ) -> None:
+        self.views, self.transform, self.pixels = views, transform, pixels
         self.sizes = views.sizes
         small = (views.small_min_scale, views.min_scale)
         self.scales = [(views.min_scale, 1.0)] * 2 + [small] * views.small_crops
-        self._resize = _resize_with_torch if views.size > _LARGEST_SIZE_FOR_PILLOW else _resize
+        for_photos = _resize_with_torch if views.size > _LARGEST_SIZE_FOR_PILLOW else _resize
+        self._resize = for_photos if pixels.photos else _resize_deep
 
     def draws(self, seeds: np.ndarray) -> list[Any]:
         draws = uniforms(seeds.ravel(), Purpose.CROP, 5 + 2 * _TRIES)
@@ -124,7 +154,8 @@ class RandomCrops:
     def cut(
         self, source: Source, draws: list[_Draws], only: Sequence[int] | None = None
     ) -> list[np.ndarray]:
-        width, height = source.size
+        whole = conformed(source, self.pixels)
+        width, height = whole.size
         crops, spare = [], math.inf
         for view in range(len(draws)) if only is None else only:
             size, own = self.sizes[view], draws[view]
@@ -132,7 +163,7 @@ class RandomCrops:
             spare = min(spare, (right - left) / size, (bottom - top) / size)
             crops.append((box, size, own[1]))
         # Pillow's filter reaches outside the boxes.
-        image = source.array(spare, None if self._resize is _resize else _around(crops))
+        image = whole.array(spare, None if self._resize is _resize else _around(crops))
         if image.shape[:2] != (height, width):
             across, down = image.shape[1] / width, image.shape[0] / height
             crops = [(_scaled(box, across, down), size, mirrored) for box, size, mirrored in crops]
@@ -162,7 +193,8 @@ class CentreCrop:
 
     size: int
     fit: str = "crop"
-    fill: tuple[int, ...] = (0, 0, 0)
+    fill: tuple[float, ...] = (0, 0, 0)
+    pixels: PixelFormat = PHOTOS
     transform = None
 
     @property
@@ -180,22 +212,28 @@ class CentreCrop:
         self, source: Source, draws: None = None, only: Sequence[int] | None = None
     ) -> list[np.ndarray]:
         # No reduced decoding: features must equal those that users get from a stock pipeline.
-        image = source.array()
+        image = conformed(source, self.pixels).array()
         height, width = image.shape[:2]
         if self.fit == "pad":
             across, down = (
                 max(1, round(side * self.size / max(width, height))) for side in (width, height)
             )
-            whole = Image.fromarray(image).resize((across, down), BILINEAR)
-            return [np.asarray(ImageOps.pad(whole, (self.size, self.size), color=self.fill))]
+            view = np.full((self.size, self.size, len(self.fill)), self.fill, image.dtype)
+            _centre(view, across, down)[:] = self._resized(image, across, down)
+            return [view]
         # Enlarging the whole of a thin strip could take gigabytes.
         shortest = min(width, height)
         width, height = (min(side, _LONGEST_STRIP * shortest) for side in (width, height))
         image = _centre(image, width, height)
         across, down = (side * self.short_side // shortest for side in (width, height))
         if (across, down) != (width, height):
-            image = np.asarray(Image.fromarray(image).resize((across, down), BILINEAR))
+            image = self._resized(image, across, down)
         return [_centre(image, self.size, self.size)]
+
+    def _resized(self, image: np.ndarray, across: int, down: int) -> np.ndarray:
+        if self.pixels.photos:
+            return np.asarray(Image.fromarray(image).resize((across, down), BILINEAR))
+        return _resize_values(image, across, down)
 
 
 def _centre(image: np.ndarray, across: int, down: int) -> np.ndarray:

@@ -140,7 +140,7 @@ def test_labels_are_read_on_request():
     ("items", "words"),
     [
         ([torch.zeros(3, 8, 8)], r"dataset\[0\] is a Tensor.*ToTensor"),
-        ([np.zeros((8, 8, 3))], "float64, and only uint8"),
+        ([np.zeros((8, 8, 3), complex)], "complex128, not integers or floats"),
         ([np.zeros((3, 8, 8), np.uint8)], r"\(3, 8, 8\).*channels last"),
         ([np.zeros((0, 8), np.uint8)], r"shape \(0, 8\)"),
         ([{"image": 0}], "is a dict"),
