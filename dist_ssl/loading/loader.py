@@ -193,9 +193,10 @@ class Loader:
                     break
                 batch.faults[index] = other.fault
             else:
+                share = self._reader.store.settings.max_bad_share
                 raise UserError(
                     f"{about.fault}. None of {_MOST_STAND_INS} other samples can be read either, "
-                    "far more than a run may replace. Check the data."
+                    f"far more than the {100 * share:g}% that a run may replace. Check the data."
                 )
             _place(batch, place, views)
             batch.abouts[place] = other

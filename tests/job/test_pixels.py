@@ -91,7 +91,7 @@ def test_tiles_go_through_pack_two_ranks_embed_and_export(tmp_path):
         assert_close(model(given)[0], features, atol=1e-4, rtol=1e-4)
 
     odd = write_tiles(tmp_path / "odd", scenes(5, count=1))
-    with pytest.raises(UserError, match=r"odd/00.tif has 5 channel.*\.tif in .* has 6 channel"):
+    with pytest.raises(UserError, match=r"odd/00.tif has 5 channel.* in shard-.* has 6 channel"):
         dist_ssl.embed(run, odd, tmp_path / "odd-vectors")
     with pytest.raises(UserError, match=r"data\.bands is fixed"):
         dist_ssl.embed(run, shards, tmp_path / "other", {"data.bands": [0]})
