@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
+from unicodedata import normalize
 
 from dist_ssl.catalogue import columns
 from dist_ssl.catalogue.columns import Label
@@ -151,13 +152,23 @@ def _rows(table: str, text: io.StringIO, header: _Header, column: int | None) ->
 
 def _relative(path: str, root: str) -> str:
     """One spelling for each file, and the same one when the folder has moved."""
-    if "\\" in path and not os.path.exists(os.path.join(root, path)):
-        path = path.replace("\\", "/")
+    if "\\" in path or not path.isascii():
+        # Windows has its own separator, and macOS its own way to store accents.
+        slashed = path.replace("\\", "/")
+        forms = (path, slashed, normalize("NFC", slashed), normalize("NFD", slashed))
+        names = [os.fsdecode(form.encode()) for form in forms]
+        path = next((it for it in names if os.path.exists(os.path.join(root, it))), names[1])
     return os.path.normpath(path).removeprefix(os.path.join(root, ""))
 
 
 def _one_for_each_file(table: str, rows: list[_Row]) -> tuple[list[_Row], list[Label | None]]:
     """`rows` are sorted by path."""
+    if unclear := columns.unclear_among_numbers(row.label for row in rows):
+        row = min(it for it in rows if it.label in unclear)
+        raise UserError(
+            f"{table}, line {row.line}: the label {row.label} is unclear among class numbers. "
+            "Write it in digits alone, or leave the cell empty."
+        )
     meanings = columns.meanings(row.label for row in rows)
     kept: list[_Row] = []
     for row in rows:

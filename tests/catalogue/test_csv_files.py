@@ -42,6 +42,7 @@ def test_every_way_to_save_it_gives_the_clean_result(folder):
         CLEAN.replace("\n", "\n\n,\n"),
         CLEAN.replace("ant/000.png,3", '"ant/000.png","3"'),
         CLEAN.replace("/", "\\"),
+        CLEAN.replace(",10", ",1.000000e+01"),
         CLEAN.replace("ant/", "./ant/").replace("bee/", f"{folder}/bee/"),
         ",File Name,Class\n0,cat/002.png,nan\n1,bee/001.png,10.0\n2,ant/000.png,3.0",
         CLEAN.replace(",", " , ").replace("\n", " \n "),
@@ -73,6 +74,8 @@ def test_names_come_back_under_any_dialect(folder, names, delimiter, quoting):
         (CLEAN + "ant\\000.png,4\n", r"ant/000.png two labels: 3 \(line 2\) and 4 \(line 5\)"),
         (CLEAN.replace("10", '"10'), "line 3: a quote is not closed"),
         (CLEAN.replace("10", "10,5"), "line 3: 3 cells"),
+        (CLEAN.replace("10", "1.000"), "line 3: the label 1.000 is unclear"),
+        (CLEAN.replace("10", "#REF!"), "line 3: the label #REF! is unclear"),
         (CLEAN + ",4\n", "line 5: no path"),
         (CLEAN.replace("10", "é").encode("cp1252"), "line 3: this is not UTF-8"),
         (CLEAN.partition("\n")[2], "no column of paths: line 1 is ant/000.png,3"),
@@ -84,6 +87,11 @@ def test_names_come_back_under_any_dialect(folder, names, delimiter, quoting):
 def test_a_fault_is_named_with_its_line(folder, text, words):
     with pytest.raises(UserError, match=words):
         opened(folder, text)
+
+
+def test_accents_as_another_system_stores_them(folder):
+    files.picture(0).save(folder / "caf\u00e9.png")
+    assert rows(opened(folder, "path\ncafe\u0301.png\n")) == [("caf\u00e9.png", None, None)]
 
 
 def test_a_folders_metadata_lists_and_labels_its_images(folder, capsys):
