@@ -51,6 +51,15 @@ def test_local_and_remote_give_the_same_weights_and_resume_exactly(tmp_path):
     assert table["path"] == [name for name, _ in IMAGES] and table["label"] == LABELS[::-1]
     assert table["class_name"] == [files.CLASSES[label] for label in LABELS[::-1]]
 
+    photos = files.write_photos(tmp_path / "photos", 30)
+    rows = [f"{it.relative_to(photos)};x;{it.parent.name}\n" for it in photos.rglob("*.png")]
+    (photos / "kinds.csv").write_text("".join(["path;label;kind\n", *rows]))
+    by_table = {"eval.train": photos / "kinds.csv", "eval.label_field": "kind"}
+    scores = [
+        dist_ssl.evaluate(tmp_path / "local", it) for it in (by_table, {"eval.train": photos})
+    ]
+    assert scores[0] == scores[1]
+
 
 def test_every_way_to_name_and_store_the_images(tmp_path, cache):
     data = write_set(tmp_path / "data")
