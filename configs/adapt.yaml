@@ -1,4 +1,4 @@
-# Adapts a pretrained model to your own images, without labels. It suits a ViT too.
+# Adapts a pretrained ViT or ConvNet to your own images, without labels.
 #   torchrun --nproc-per-node gpu -m dist_ssl train adapt data.train=photos \
 #       model.backbone=timm/resnet18.a1_in1k
 # Source: our own. Expect: see docs/results.md (measured by us).
@@ -12,18 +12,14 @@ model:
   init: pretrained
   freeze_batch_norm: true  # new statistics would change what every pretrained layer computes
 method:
-  name: simclr
+  name: refine
   temperature: 0.2
-  hidden_dim: 1024
-  out_dim: 128
 optim:
   name: adamw
-  lr: 1e-3
+  lr: 8e-4
+  relative_lr: true  # one model's weights are 16 times the size of another's
   weight_decay: 1e-4
-  warmup_epochs: 0.5
-  freeze_backbone_epochs: 1  # else the first gradients, from random heads, undo the pretraining
-  layer_decay: 0.8
   clip_grad_norm: 3.0
 train:
-  batch_size: 256
-  epochs: 10
+  batch_size: 64
+  epochs: 2

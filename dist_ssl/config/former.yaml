@@ -11,6 +11,32 @@
       eval: {k: 200}
       wandb: {project: dist-ssl}
   presets:
+    adapt:
+      views:
+        min_scale: 0.3
+        jitter: [0.4, 0.4, 0.2, 0.0]
+        grey: 0.0
+        blur: [0.0, 0.0]
+      model:
+        backbone: timm/resnet18.a1_in1k
+        init: pretrained
+        freeze_batch_norm: true
+      method:
+        name: simclr
+        temperature: 0.2
+        hidden_dim: 1024
+        out_dim: 128
+      optim:
+        name: adamw
+        lr: 1e-3
+        weight_decay: 1e-4
+        warmup_epochs: 0.5
+        freeze_backbone_epochs: 1
+        layer_decay: 0.8
+        clip_grad_norm: 3.0
+      train:
+        batch_size: 256
+        epochs: 10
     imagenet/byol:
       method: {name: byol}
       optim: {name: lars, lr: 0.45, lr_scaling: linear, weight_decay: 1e-6, warmup_epochs: 10}

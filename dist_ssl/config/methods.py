@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from dist_ssl.config.fields import Arguments, Section, Width
 
 # `method.name`, which is also the name of the file, and the class in it.
-_CLASSES = ("SimCLR", "BYOL", "SimSiam", "DCL", "MoCoV3", "DINO", "DINOv2")
+_CLASSES = ("SimCLR", "BYOL", "SimSiam", "DCL", "MoCoV3", "DINO", "DINOv2", "Refine")
 BUILT_IN = {name.lower(): name for name in _CLASSES}
 
 
@@ -22,7 +22,7 @@ class MethodSettings(Section):
     views: ClassVar[dict[str, Any]] = {}
 
     name: str
-    """`simclr`, `byol`, `simsiam`, `dcl`, `mocov3`, `dino`, `dinov2` or `module:Class`."""
+    """One of those below, or `module:Class`."""
     hidden_dim: Width = 2048
     """Width of the heads' hidden layers."""
     out_dim: Width = 128

@@ -152,7 +152,9 @@ class Optim(Section):
     layer_decay: Annotated[Share, Field(gt=0)] = 1.0
     """Each backbone block's learning rate is this times that of the block after it."""
     freeze_backbone_epochs: Threshold = 0.0
-    """Train only the heads for this long."""
+    """Train only the heads for this long. The backbone then has a warm-up of its own."""
+    relative_lr: bool = False
+    """The backbone's rate is multiplied by its starting weights' size; not for SGD or LARS."""
 
 
 class Train(Section):

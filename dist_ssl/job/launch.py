@@ -97,6 +97,11 @@ def _introduce(setup: Setup, origin: Origin, samples: int, run_dir: Path, world:
         f"{step.chunks.count} chunk(s), {world.size} rank(s) on {world.device.type} in "
         f"{step.hardware.precision}."
     )
+    if size := step.state.weight_size:
+        say(
+            f"optim.relative_lr: the backbone's weights are about {size:g} in size, so its rate "
+            f"peaks at {step.schedule.peak_lr * size:.2g}."
+        )
     for line in config.inherited_settings():
         say(line)
     if origin.checkpoint:

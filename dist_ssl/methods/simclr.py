@@ -2,7 +2,7 @@
 
 import math
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from dist_ssl.config.fields import NotNegative, Positive
 from dist_ssl.config.methods import MethodSettings
@@ -22,8 +22,12 @@ class SimCLR(Method):
 
     def __init__(self, feature_dim: int, settings: Settings) -> None:
         super().__init__()
-        self.projector = mlp(feature_dim, settings.hidden_dim, settings.out_dim, output="norm")
+        self.projector = self.head(feature_dim, settings)
         self.temperature, self.focal_gamma = settings.temperature, settings.focal_gamma
+
+    @staticmethod
+    def head(feature_dim: int, settings: Settings) -> nn.Sequential:
+        return mlp(feature_dim, settings.hidden_dim, settings.out_dim, output="norm")
 
     def forward(self, views: list[Tensor], teacher_views: list[Tensor], clock: Clock) -> Output:
         projections = per_view(self.projector, views)

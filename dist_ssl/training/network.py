@@ -121,6 +121,13 @@ def _method(config: Config, feature_dim: int, began_in: int) -> Method:
         ) from None
     if config.views.small_crops and not method.takes_small_crops:
         raise UserError(f"{name} takes two views. Set views.small_crops=0.")
+    if config.optim.freeze_backbone_epochs and not any(
+        it.requires_grad for it in method.parameters()
+    ):
+        raise UserError(
+            f"{name} has no head, so nothing would train while the backbone is frozen. "
+            "Set optim.freeze_backbone_epochs=0."
+        )
     if method.followers and method.teacher_momentum is None and began_in > 1:
         raise UserError(
             f"{name} calls follower_of, but has no teacher_momentum, so the copy would never move. "

@@ -1,6 +1,7 @@
 """SGD, LARS and AdamW over groups of parameters that share a learning rate and a decay."""
 
 import re
+import statistics
 from collections import defaultdict
 from typing import Any
 
@@ -70,6 +71,17 @@ def blocks_of_version_1(backbone: nn.Module) -> list[list[nn.Parameter]]:
             number = with_weights.index(blocks[name])
         members[number].append(parameter)
     return members
+
+
+def typical_weight(backbone: nn.Module) -> float:
+    """The median, over matrices and kernels that are not all zero, of their root mean square.
+
+    AdamW moves each weight by about the learning rate, whatever its size. Three digits are kept, so
+    that the order of a sum on another machine does not show.
+    """
+    weights = (it.detach() for it in backbone.parameters() if it.dim() > 1)
+    sizes = [float(it.cpu().double().square().mean().sqrt()) for it in weights]
+    return float(f"{statistics.median([it for it in sizes if it > 0] or [1]):.3g}")
 
 
 def build_optimizer(

@@ -39,6 +39,14 @@ class Schedule:
         final = self.config.optim.final_lr
         return self.clock(step).cosine(self.peak_lr, final, first_step=self.warmup_steps)
 
+    def backbone_lr(self, step: int) -> float:
+        """`lr`, but for a warm-up that starts when the backbone thaws."""
+        frozen_for = self.config.optim.freeze_backbone_epochs * self.steps_per_epoch
+        if not (frozen_for and self.warmup_steps):
+            return self.lr(step)
+        thawed_for = step + 1 - frozen_for
+        return min(self.lr(step), self.peak_lr * max(0, thawed_for) / self.warmup_steps)
+
     def weight_decay(self, step: int) -> float:
         first, final = self.config.optim.weight_decay, self.config.optim.final_weight_decay
         return first if final is None else self.clock(step).cosine(first, final)

@@ -17,7 +17,7 @@ from dist_ssl.models.weights import host_copy
 from dist_ssl.runs import checkpoints
 from dist_ssl.runs.checkpoints import Checkpoint
 from dist_ssl.training.network import Blueprint, Network
-from dist_ssl.training.optimizers import blocks_of_version_1, build_optimizer
+from dist_ssl.training.optimizers import blocks_of_version_1, build_optimizer, typical_weight
 
 
 class Diverged(Failure):
@@ -59,6 +59,8 @@ class State:
             else network.adapted.student.blocks()
         )
         self.optimizer = build_optimizer(blocks, network.method, config.optim)
+        # Of the starting weights, so it is saved. None without `optim.relative_lr`.
+        self.weight_size = typical_weight(network.backbone) if self._is_relative else None
         self.step = 0
         self.bad_samples: set[int] = set()
         # False while a step has changed some of it and not the rest.
@@ -66,6 +68,11 @@ class State:
         # The first step whose loss or gradient was not finite, or 0. Kept on the device, so that
         # every step is checked and none waits for it.
         self.diverged_at = torch.zeros((), dtype=torch.int64, device=hardware.device)
+
+    @property
+    def _is_relative(self) -> bool:
+        """The steps of SGD and LARS follow the weights' size in other ways."""
+        return self.config.optim.relative_lr and self.config.optim.name not in ("sgd", "lars")
 
     def snapshot(self, total_steps: int, shards: dict[str, list[Any]]) -> Snapshot:
         moments = {
@@ -78,6 +85,7 @@ class State:
             "began_in": self.began_in,
             "step": self.step,
             "total_steps": total_steps,
+            "weight_size": self.weight_size,
             "evaluated": self.network.evaluated_name,
             "backbone": self.spec.saved(),
             "config": self.config.saved(),
@@ -99,6 +107,10 @@ class State:
                 f"The model's code has changed since {checkpoint.path}: {error}"
             ) from None
         self.step = checkpoint.step
+        if self._is_relative:
+            # A branch that turns the setting on starts from the checkpoint's weights.
+            saved_size = checkpoint.state.get("weight_size")
+            self.weight_size = saved_size or typical_weight(self.network.backbone)
         self.bad_samples = set(checkpoint.data["bad_samples"])
         if checkpoint.config().optim.name != self.config.optim.name:
             say(f"The optimizer is now {self.config.optim.name}, and starts with no momentum.")
@@ -113,8 +125,8 @@ class State:
         if world.size == 1:
             return
         types = {name: it.dtype for name, it in self._moments().items()}
-        self.step, self.bad_samples, types = world.on_first(
-            lambda: (self.step, self.bad_samples, types)
+        self.step, self.bad_samples, self.weight_size, types = world.on_first(
+            lambda: (self.step, self.bad_samples, self.weight_size, types)
         )
         if not world.is_first:
             self._make_moments(types)

@@ -97,9 +97,11 @@ class Step:
         if most := state.config.optim.clip_grad_norm:
             nn.utils.clip_grads_with_norm_(self._trained, most, grad_norm)
         lr, weight_decay = schedule.lr(state.step), schedule.weight_decay(state.step)
+        backbone_lr = schedule.backbone_lr(state.step) if state.began_in > 1 else lr
+        backbone_lr *= state.weight_size or 1
         for group in state.optimizer.param_groups:
             head = group["head"]
-            own = lr if head is None else method.learning_rate(head, clock, lr, schedule.peak_lr)
+            own = method.learning_rate(head, clock, lr, schedule.peak_lr) if head else backbone_lr
             group["lr"] = own * group["lr_scale"]
             group["weight_decay"] = weight_decay * group["decays"]
         state.optimizer.step()

@@ -16,6 +16,12 @@ METHODS = {
     "byol": ["method.name=byol", "optim.name=lars", "optim.lr=0.5"],
     "simsiam": ["method.name=simsiam", "optim.name=sgd", "optim.lr=0.05"],
     "dcl": ["method.name=dcl", "optim.clip_grad_norm=1"],
+    "refine": [
+        "method.name=refine",
+        "method.hidden_dim=null",
+        "method.out_dim=null",
+        "optim.relative_lr=true",
+    ],
     "mocov3": ["method.name=mocov3"],
     "dino": [
         "method.name=dino",
