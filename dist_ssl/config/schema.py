@@ -62,7 +62,9 @@ class Data(Section):
 
 class Views(Section):
     size: Side = 224
-    """Side of the two main views, in pixels."""
+    """Side of the main views, in pixels."""
+    main_crops: Annotated[Count, Field(le=2)] = 2
+    """Main views of each image. It follows the method: some take only 1."""
     min_scale: Annotated[Share, Field(gt=0)] = 0.08
     """Least share of the image's area in a crop."""
     flip: Share = 0.5
@@ -106,7 +108,7 @@ class Views(Section):
         """The side of each view."""
         small = self.size * 3 / 7
         rounded = 16 * round(small / 16) if self.size > 64 else max(1, round(small))
-        return [self.size] * 2 + [self.small_size or rounded] * self.small_crops
+        return [self.size] * self.main_crops + [self.small_size or rounded] * self.small_crops
 
 
 class Model(Section):
@@ -280,6 +282,9 @@ class Config(Section):
     def _settings_agree(self) -> "Config":
         if self.views.small_crops and self.views.small_min_scale > self.views.min_scale:
             raise ValueError("views.small_min_scale must not exceed views.min_scale")
+        if self.views.main_crops == 1 and (self.views.small_crops or self.data.pairs):
+            off = "data.pairs=false" if self.data.pairs else "views.small_crops=0"
+            raise ValueError(f"Each image gives a single view (views.main_crops). Set {off}")
         return self
 
     def noting(self, provenance: Provenance) -> "Config":

@@ -56,8 +56,9 @@ class Chunk(NamedTuple):
 
     @property
     def main(self) -> Crops:
-        """The first two views."""
-        return self.by_size[0].views(0, 2)
+        """The two main views, or the only one."""
+        alike = self.by_size[0]
+        return alike.views(0, min(2, alike.rows.views))
 
 
 class Encoded(NamedTuple):
@@ -74,7 +75,7 @@ class Encoded(NamedTuple):
 class Output(NamedTuple):
     # A scalar whose average over ranks is the loss of the whole batch.
     loss: Tensor
-    # (2B, C), this rank's two main views one after the other. Health is measured on these.
+    # (2B, C), this rank's main views one after the other, or (B, C). Health is measured on these.
     projections: Tensor
 
 
@@ -86,6 +87,8 @@ class Method(nn.Module):
     Batch norm layers are made to span all ranks.
     """
 
+    # Whether it takes a single view of each image. `views.main_crops` must then be 1.
+    takes_one_view: ClassVar[bool] = False
     # Whether `forward` can take more than two views.
     takes_small_crops: ClassVar[bool] = False
     # Whether chunks carry the images' labels.
@@ -114,7 +117,7 @@ class Method(nn.Module):
         """Called once a step, on this rank's share of the whole batch, whatever the chunk size.
 
         `views` holds `(B, D)` features for each view. `teacher_views` holds the teacher's for the
-        two main views, or nothing. B can differ between ranks. A method whose losses all come from
+        main views, or nothing. B can differ between ranks. A method whose losses all come from
         `encode` leaves this out, and each chunk then runs only once.
         """
         raise NotImplementedError

@@ -46,7 +46,7 @@ class Alarms:
             yield (
                 "The projections have collapsed",
                 f"At step {step:,} all images map to nearly one point (spread "
-                f"{row['spread']:.2g}). {_GENTLER}, and look at the pairs in report.html.",
+                f"{row['spread']:.2g}). {_GENTLER}, and look at the views in report.html.",
             )
         is_above = not in_warmup and row["loss"] > row.get("loss_worst", row["loss"])
         self._above_since = (self._above_since or step) if is_above else None

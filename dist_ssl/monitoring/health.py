@@ -29,23 +29,24 @@ def effective_rank(gram: Tensor) -> float:
 
 @torch.no_grad()
 def projection_health(
-    projections: Tensor, shares: Shares, *, contrastive: bool
+    projections: Tensor, shares: Shares, *, contrastive: bool, views: int = 2
 ) -> dict[str, Tensor]:
-    """Of all ranks' `(2B, C)` projections; `shares` counts images. A collective; no host read."""
-    first, second = unit_rows(projections).chunk(2)
-    images = shares.total
-    own = torch.cat([first.sum(0) + second.sum(0), first.square().sum(0) + second.square().sum(0)])
-    totals = sum_over_ranks(torch.cat([own, (first * second).sum()[None]]).double())
+    """Of all ranks' `(views * B, C)` projections; `shares` counts images. A single view has no
+    partner. A collective; no host read.
+    """
+    unit, count = unit_rows(projections), views * shares.total
+    by_view = unit.chunk(views)
+    partners = (by_view[0] * by_view[-1]).sum()[None] * (views - 1)
+    totals = sum_over_ranks(torch.cat([unit.sum(0), unit.square().sum(0), partners]).double())
     sums, squares = totals[:-1].chunk(2)
-    deviation = (squares / (2 * images) - (sums / (2 * images)).square()).clamp(min=0).sqrt()
+    deviation = (squares / count - (sums / count).square()).clamp(min=0).sqrt()
     others = sums.square().sum() - squares.sum() - 2 * totals[-1]
-    health = {
-        "spread": deviation.mean() * len(deviation) ** 0.5,
-        "partner_similarity": totals[-1] / images,
-        "other_similarity": others / (2 * images * (2 * images - 2)),
-    }
-    if contrastive:
-        health["partner_top1"] = _partner_top1(shares.gather(first), shares.gather(second))
+    health = {"spread": deviation.mean() * len(deviation) ** 0.5}
+    if views == 2:
+        health["partner_similarity"] = totals[-1] / shares.total
+    health["other_similarity"] = others / (count * (count - views))
+    if contrastive and views == 2:
+        health["partner_top1"] = _partner_top1(*map(shares.gather, by_view))
     return health
 
 

@@ -34,7 +34,10 @@ class Monitor:
         shared = {"grad_norm": result.grad_norm}
         if config.log.health:
             shared |= projection_health(
-                result.projections, self._images, contrastive=method.contrastive
+                result.projections,
+                self._images,
+                contrastive=method.contrastive,
+                views=config.views.main_crops,
             )
         on_host = seconds_waited - self._waited, torch.cuda.max_memory_allocated() if on_gpu else 0
         own = [result.loss, self.state.diverged_at, *shared.values()]

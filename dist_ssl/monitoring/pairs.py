@@ -1,4 +1,4 @@
-"""A picture of the two main views of a batch's first images, as the backbone gets them."""
+"""A picture of the main views of a batch's first images, as the backbone gets them."""
 
 import torch
 
@@ -14,7 +14,7 @@ _PAIRS = 12
 def pairs_sheet(views: Views, batch: Batch, pixels: PixelFormat = PHOTOS) -> bytes:
     augment = Augment(views, Normalise((0,), (1,), torch.device("cpu"), torch.float32, pixels))
     rows = []
-    for view in range(2):
+    for view in range(views.main_crops):
         parameters = draw_parameters(views, view, batch.plan.seeds[:_PAIRS, view], pixels)
         images = augment(batch.pixels[view][:_PAIRS], torch.from_numpy(parameters).float())
         rows.append(images.permute(0, 2, 3, 1))

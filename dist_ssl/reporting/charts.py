@@ -23,7 +23,11 @@ SECTIONS = {
     "Health": (
         Chart("Effective rank", ("effective_rank",), "How many directions the features use."),
         Chart("Spread of the projections", ("spread",), "1 is evenly spread, 0 is collapsed."),
-        Chart("Similarity", ("partner_similarity", "other_similarity"), "The gap should open."),
+        Chart(
+            "Similarity",
+            ("other_similarity", "partner_similarity"),
+            "Other images should stay far apart, and an image's own views close.",
+        ),
         Chart(
             "Partner ranks first (%)",
             ("partner_top1",),

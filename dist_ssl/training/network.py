@@ -119,6 +119,8 @@ def _method(config: Config, feature_dim: int, began_in: int) -> Method:
         raise UserError(
             f"The heads of {name} do not fit in memory. Lower method.hidden_dim or method.out_dim."
         ) from None
+    if config.views.main_crops != (wanted := 1 if method.takes_one_view else 2):
+        raise UserError(f"{name} takes {wanted} main view(s). Set views.main_crops={wanted}.")
     if config.views.small_crops and not method.takes_small_crops:
         raise UserError(f"{name} takes two views. Set views.small_crops=0.")
     if config.optim.freeze_backbone_epochs and not any(

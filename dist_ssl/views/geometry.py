@@ -132,7 +132,7 @@ class RandomCrops:
         self.views, self.transform, self.pixels = views, transform, pixels
         self.sizes = views.sizes
         small = (views.small_min_scale, views.min_scale)
-        self.scales = [(views.min_scale, 1.0)] * 2 + [small] * views.small_crops
+        self.scales = [(views.min_scale, 1.0)] * views.main_crops + [small] * views.small_crops
         for_photos = _resize_with_torch if views.size > _LARGEST_SIZE_FOR_PILLOW else _resize
         self._resize = for_photos if pixels.photos else _resize_deep
 

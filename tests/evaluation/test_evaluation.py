@@ -217,3 +217,11 @@ def test_health_measures():
         },
         abs=1e-5,
     )
+    single = projection_health(first, Shares((50,), 0), contrastive=False, views=1)
+    assert {name: value.item() for name, value in single.items()} == pytest.approx(
+        {
+            "spread": 4 * unit[:50].std(0, correction=0).mean().item(),
+            "other_similarity": cosines[:50, :50][~torch.eye(50, dtype=bool)].mean().item(),
+        },
+        abs=1e-5,
+    )

@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+from PIL import Image
 from torch.testing import assert_close
 
 import dist_ssl
@@ -57,13 +58,34 @@ def test_dinos_centre_and_schedules():
 
 @pytest.mark.parametrize(
     ("name", "words"),
-    [("FollowsNobody", "no teacher_momentum"), ("NormsInEncode", "a head with batch norm")],
+    [
+        ("FollowsNobody", "no teacher_momentum"),
+        ("NormsInEncode", "a head with batch norm"),
+        ("FillsInOneView", "Set views.main_crops=1"),
+    ],
 )
 def test_a_method_that_would_go_wrong_in_silence_is_refused(tmp_path, shards, name, words):
     settings = {"run_dir": tmp_path, "data.train": shards, "views.size": 32}
     settings |= {"model.backbone": "timm/test_vit", "method.name": f"tests.rigs.plugins:{name}"}
     with pytest.raises(UserError, match=words):
         dist_ssl.train(TINY, settings)
+
+
+@pytest.mark.parametrize("setting", ["data.pairs=true", "views.small_crops=2"])
+def test_a_single_view_goes_with_no_others(setting):
+    with pytest.raises(UserError, match=f"single view.*Set {setting.partition('=')[0]}"):
+        build_config({}, ["views.main_crops=1", setting])
+
+
+def test_a_method_may_take_a_single_view(tmp_path, shards):
+    settings = {"run_dir": tmp_path, "data.train": shards, "views.size": 32, "train.steps": 2}
+    settings |= {"model.backbone": "timm/test_vit", "views.main_crops": 1, "train.chunk_size": 5}
+    run = dist_ssl.train(TINY, settings | {"method.name": "tests.rigs.plugins:FillsInOneView"})
+    row = next(it for it in run.metrics if "loss" in it)
+    assert {"spread", "other_similarity"} <= row.keys() and "partner_similarity" not in row
+    report = (tmp_path / "report.html").read_text()
+    assert "Augmented views" in report and "other_similarity" in report
+    assert Image.open(tmp_path / "pictures/pairs.jpg").height == 96
 
 
 def test_a_method_written_for_the_first_release_runs_unchanged(tmp_path, shards):

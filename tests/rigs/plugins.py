@@ -141,6 +141,10 @@ class FillsInAndContrasts(FillsIn):
         return Output(contrastive_loss(projections, 0.5, gather=clock.shares), projections)
 
 
+class FillsInOneView(FillsIn):
+    takes_one_view = True
+
+
 class NormsInEncode(FillsIn):
     def __init__(self, feature_dim, hidden_dim, out_dim):
         super().__init__(feature_dim, hidden_dim, out_dim)
