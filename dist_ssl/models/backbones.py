@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
@@ -103,7 +104,7 @@ def _explain(error: Exception, spec: BackboneSpec) -> str:
     if spec.redacted:
         keys = ", ".join(f"model.args.{key}" for key in spec.redacted)
         message += (
-            f" Credentials are never saved. Give {keys} again to train, eval or embed; or from "
+            f" Credentials are never saved. Give {keys} again as a setting; or from "
             "Python, pass the module itself as backbone=."
         )
     return message
@@ -115,6 +116,10 @@ def _start_patch_embedding_as_moco(projection: nn.Conv2d) -> None:
     nn.init.uniform_(projection.weight, -bound, bound)
     if projection.bias is not None:
         nn.init.zeros_(projection.bias)
+
+
+def is_torchvision_resnet(name: str) -> bool:
+    return re.fullmatch(r"(wide_)?resnex?t\w+", name) is not None
 
 
 def _resnet(spec: BackboneSpec) -> nn.Module:

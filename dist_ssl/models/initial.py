@@ -1,21 +1,18 @@
 """How a backbone starts: the weights that `model.init` names, and what comes with them."""
 
-import math
 import re
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import nn
 
 from dist_ssl.config.fields import names_a_class
 from dist_ssl.config.pixel_format import PHOTOS, PixelFormat
-from dist_ssl.config.schema import Config, Views
+from dist_ssl.config.schema import Config
 from dist_ssl.console import say
-from dist_ssl.errors import Failure, UserError
+from dist_ssl.errors import UserError
 from dist_ssl.models.backbones import (
     IMAGENET_MEAN,
     IMAGENET_STD,
@@ -23,8 +20,11 @@ from dist_ssl.models.backbones import (
     build_backbone,
     check_arguments,
     check_timm_name,
+    is_torchvision_resnet,
     timm_model,
 )
+from dist_ssl.models.patches import check_patches, outline
+from dist_ssl.models.published import not_fetched, timm_spec
 from dist_ssl.models.weights import Weights, spec_from_json
 from dist_ssl.runs.checkpoints import Checkpoint
 
@@ -50,14 +50,14 @@ def initial_weights(
     weights = Weights.read(Path(model.init)) if model.init and model.init != "pretrained" else None
     if weights and weights.spec:
         spec = replace(spec, args=_with_recorded_arguments(spec, weights.spec))
-    if model.zero_init_residual and not model.init and _is_torchvision_resnet(spec.name):
+    if model.zero_init_residual and not model.init and is_torchvision_resnet(spec.name):
         spec = replace(spec, args={"zero_init_residual": True, **spec.args})
-    _check_patches(backbone if backbone is not None else _outline(spec), spec.name, views)
+    check_patches(backbone if backbone is not None else outline(spec), spec.name, views)
     if model.init == "pretrained":
         weights = _from_hub(spec)
     trained_with = weights.spec if weights else None
     if weights and not weights.spec and spec.name.startswith("timm/") and "." in spec.name:
-        trained_with = _with_timm_normalisation(spec)
+        trained_with = timm_spec(spec.name)
     pixels, mean, std = _as_trained(found, trained_with, config) if trained_with else found
     for key, values in (("mean", views.mean), ("std", views.std)):
         if values and len(values) != pixels.channels:
@@ -102,10 +102,6 @@ def resumed_spec(checkpoint: Checkpoint, config: Config) -> BackboneSpec:
     return replace(spec, pixels=spec.pixels.taking_any(config.data.as_photos))
 
 
-def _is_torchvision_resnet(name: str) -> bool:
-    return re.fullmatch(r"(wide_)?resnex?t\w+", name) is not None
-
-
 def _with_recorded_arguments(spec: BackboneSpec, recorded: BackboneSpec) -> dict[str, Any]:
     """Weights can fit by shape and still be for another network, as with `num_heads`."""
     both_timm = all(it.name.startswith("timm/") for it in (spec, recorded))
@@ -132,42 +128,6 @@ def _with_recorded_arguments(spec: BackboneSpec, recorded: BackboneSpec) -> dict
     return taken | spec.args
 
 
-def _outline(spec: BackboneSpec) -> nn.Module | None:
-    """A timm model without its weights. What goes wrong here is named when it is really built."""
-    if spec.name.startswith("timm/"):
-        with suppress(UserError), torch.device("meta"):
-            return build_backbone(spec)
-    return None
-
-
-def _check_patches(backbone: nn.Module | None, name: str, views: Views) -> None:
-    """A ViT drops the pixels past its last whole patch."""
-    for layer in backbone.modules() if backbone is not None else ():
-        if type(layer).__name__ != "PatchEmbed" or getattr(layer, "dynamic_img_pad", False):
-            continue
-        convolution = getattr(layer, "proj", None)
-        if not isinstance(convolution, nn.Conv2d) or convolution.stride != convolution.kernel_size:
-            return
-        patch = math.lcm(*convolution.kernel_size)
-        for key, size in zip(("size", "small_size"), views.sizes[1:], strict=False):
-            if size % patch:
-                below = size - size % patch
-                nearest = " or ".join(str(it) for it in (below, below + patch) if it)
-                raise UserError(
-                    f"views.{key}: {name} cuts images into patches of {patch} px, and would "
-                    f"ignore part of each {size} px view. Set views.{key} to {nearest}."
-                )
-        return
-
-
-def _with_timm_normalisation(spec: BackboneSpec) -> BackboneSpec:
-    import timm
-
-    published = timm.models.get_pretrained_cfg(check_timm_name(spec.name))
-    assert published is not None
-    return replace(spec, mean=tuple(published.mean), std=tuple(published.std), pixels=PHOTOS)
-
-
 def _from_hub(spec: BackboneSpec) -> Weights:
     import timm
 
@@ -176,9 +136,9 @@ def _from_hub(spec: BackboneSpec) -> Weights:
     published = timm.models.get_pretrained_cfg(name) if timm.is_model(name) else None
     if not (published and published.has_weights):
         raise UserError(
-            f"model.init: there are no pretrained weights for {spec.name}. "
-            "Choose a backbone such as timm/resnet18.a1_in1k, give a weights file, or set "
-            "model.init to null."
+            f"There are no pretrained weights for {spec.name}. Choose a backbone such as "
+            "timm/resnet18.a1_in1k, or give a weights file. To train from scratch, set model.init "
+            "to null."
         )
     check_arguments(spec)
     try:
@@ -187,8 +147,5 @@ def _from_hub(spec: BackboneSpec) -> Weights:
         model = timm_model(replace(spec, args=args), pretrained=True)
     except Exception as error:  # The hub's client, its transport and timm each have their own.
         build_backbone(spec)  # Names the arguments, if they are at fault.
-        raise Failure(
-            f"Could not get the weights of {name} from huggingface.co: {error}\n"
-            "On nodes without internet, download the file and give its path as model.init."
-        ) from None
-    return Weights(dict(model.state_dict()), _with_timm_normalisation(spec))
+        raise not_fetched(f"timm/{name}", error) from None
+    return Weights(dict(model.state_dict()), timm_spec(spec.name), is_published=True)

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -14,23 +15,34 @@ from torch import Tensor, nn
 from dist_ssl.config.pixel_format import PixelFormat
 from dist_ssl.errors import UserError
 from dist_ssl.files import write_atomically
+from dist_ssl.models import published
 from dist_ssl.models.backbones import BackboneSpec
 from dist_ssl.models.first_layer import with_channels
+from dist_ssl.models.layouts import SPARE_PARTS, in_timm_layout
+from dist_ssl.models.patches import resampled
 from dist_ssl.runs import checkpoints, folder
 
 # One key, because safetensors writes several in no fixed order. Version 2 has `pixels`.
 METADATA_KEY, VERSION = "dist_ssl", 2
-_CLASSIFIERS = ("fc.", "head.", "classifier.", "heads.", "head_dist.")
+# What training scripts save beside their weights, such as their arguments and learning rates.
+_PASSED_OVER = (
+    *("argparse.Namespace", "types.SimpleNamespace", "pathlib.PosixPath"),
+    *("numpy.dtype", "numpy.ndarray"),
+    *(f"numpy.{a}.multiarray.{b}" for a in ("core", "_core") for b in ("scalar", "_reconstruct")),
+)
 
 
 @dataclass
 class Weights:
     tensors: dict[str, Tensor]
-    # None for a file that we did not write.
+    # None for a file that does not say what it is for.
     spec: BackboneSpec | None = None
     fit: str = "crop"
     # A run's config may name a class to import, as it did for `train`. A weights file may not.
-    from_run: bool = False
+    may_import: bool = False
+    # Written by someone else, with no pixel format of its own.
+    is_published: bool = False
+    step: int | None = None
 
     @classmethod
     def of_checkpoint(cls, checkpoint: checkpoints.Checkpoint) -> Self:
@@ -38,36 +50,34 @@ class Weights:
         tensors = safetensors.torch.load(checkpoint.files[checkpoints.MODEL])
         state = checkpoint.state
         spec = spec_from_json(state["backbone"])
-        return cls(
-            _under(f"{state['evaluated']}.", tensors), spec, state["config"]["eval"]["fit"], True
-        )
+        evaluated, fit = _under(f"{state['evaluated']}.", tensors), state["config"]["eval"]["fit"]
+        return cls(evaluated, spec, fit, may_import=True, step=checkpoint.step)
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        """From a run folder, a checkpoint or a file. No code in a file is ever run or imported."""
-        if path.is_dir():
-            if checkpoints.saved(path) or not (path / folder.BACKBONE).exists():
-                return cls.of_checkpoint(checkpoints.read_newest(path, [checkpoints.MODEL]))
-            path /= folder.BACKBONE
-        if not path.exists():
-            raise UserError(f"The weights {path} do not exist.")
-        if path.suffix != ".safetensors":
-            return cls(_read_torch_file(path))
-        try:
-            with safetensors.safe_open(path, "pt") as file:
-                tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-                about = json.loads((file.metadata() or {}).get(METADATA_KEY, "null"))
-        except (safetensors.SafetensorError, ValueError) as error:
-            raise UserError(f"{path} is not a whole safetensors file: {error}.") from None
+        """From a run, a checkpoint, a model's folder or a file. Runs and imports no code."""
+        file = weights_file(path)
+        if file is None:
+            return cls.of_checkpoint(checkpoints.read_newest(path, [checkpoints.MODEL]))
+        if not file.exists():
+            raise UserError(f"The weights {file} do not exist.")
+        is_safetensors = file.suffix == ".safetensors"
+        tensors, about = _read_safetensors(file) if is_safetensors else (_read_pickle(file), None)
         if about is None:
-            return cls(tensors)
+            is_model = file == published.weights_in(path)
+            return cls(
+                tensors, published.spec_of_folder(path) if is_model else None, is_published=True
+            )
         if about["version"] > VERSION:
-            raise UserError(f"{path} was written by a newer dist-ssl. Upgrade to use it.")
-        return cls(tensors, spec_from_json(about), about["fit"])
+            raise UserError(f"{file} was written by a newer dist-ssl. Upgrade to use it.")
+        return cls(tensors, spec_from_json(about), about["fit"], step=about.get("step"))
+
+    def as_bytes(self, description: dict[str, Any]) -> bytes:
+        about = json.dumps({"version": VERSION, **description})
+        return safetensors.torch.save(self.tensors, {METADATA_KEY: about})
 
     def write(self, path: Path, description: dict[str, Any]) -> None:
-        about = json.dumps({"version": VERSION, **description})
-        write_atomically(path, safetensors.torch.save(self.tensors, {METADATA_KEY: about}))
+        write_atomically(path, self.as_bytes(description))
 
     def load_into(
         self,
@@ -76,25 +86,37 @@ class Weights:
         prefix: str | None = None,
         channels: int | None = None,
     ) -> None:
-        """Every weight must match by name and shape. Only a classifier may be left over.
+        """Every weight must match by name and shape. Only classifiers and heads may be left over.
 
-        With `channels`, the filters that take the image are adapted to that many.
+        A ViT's positions are resampled to its grid. With `channels`, the filters that take the
+        image are adapted to that many.
         """
         wanted = backbone.state_dict()
-        if prefix is None:
-            prefix = _find_prefix(self.tensors, wanted, origin)
-        given = _under(prefix, self.tensors)
+
+        def part(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+            found = _find_prefix(tensors, wanted, origin) if prefix is None else prefix
+            return _under(found, tensors)
+
+        given = part(self.tensors)
+        # The names as they are come first: the backbone may be the very class that wrote them.
+        if wanted.keys() - given.keys():
+            given = max(
+                given, part(in_timm_layout(self.tensors)), key=lambda it: len(wanted.keys() & it)
+            )
         # Files from before this counter existed lack it, and it takes no part in the mathematics.
         given = {
             key: it for key, it in wanted.items() if key.endswith("num_batches_tracked")
         } | given
-        for key in given.keys() & wanted.keys() if channels else ():
+        for key in given.keys() & wanted.keys():
             ours, theirs = wanted[key].shape, given[key].shape
-            if len(ours) == len(theirs) == 4 and ours[1] == channels != theirs[1]:
+            owner, _, name = key.rpartition(".")
+            if name == "pos_embed" and ours != theirs:
+                given[key] = resampled(given[key], backbone.get_submodule(owner))
+            elif len(ours) == len(theirs) == 4 and ours[1] == channels != theirs[1]:
                 given[key] = with_channels(given[key], ours[1])
         problems = {
             "missing": [key for key in wanted if key not in given],
-            "unexpected": [k for k in given if k not in wanted and not k.startswith(_CLASSIFIERS)],
+            "unexpected": [k for k in given if k not in wanted and not k.startswith(SPARE_PARTS)],
             "of another shape": [
                 k for k in wanted if k in given and given[k].shape != wanted[k].shape
             ],
@@ -107,9 +129,19 @@ class Weights:
             ]
             raise UserError(
                 f"The weights in {origin} do not match model.backbone: {'; '.join(lines)}. "
-                "Choose the backbone and views.size that they were made for."
+                f"{_way_out(self.spec, self.tensors)}"
             )
         backbone.load_state_dict({key: given[key] for key in wanted})
+
+
+def weights_file(path: Path) -> Path | None:
+    """The file that `path` is or holds. None for a folder that is read by its checkpoints."""
+    if not path.is_dir():
+        return path
+    if checkpoints.saved(path) or (path / checkpoints.STATE).exists():
+        return None
+    final = path / folder.BACKBONE
+    return published.weights_in(path) or (final if final.exists() else None)
 
 
 def spec_from_json(fields: dict[str, Any]) -> BackboneSpec:
@@ -145,9 +177,38 @@ def _find_prefix(given: dict[str, Tensor], wanted: dict[str, Tensor], origin: st
     return best[0] if best else ""
 
 
-def _read_torch_file(path: Path) -> dict[str, Tensor]:
+def _way_out(spec: BackboneSpec | None, tensors: dict[str, Tensor]) -> str:
+    if spec:
+        return f"Choose the one that they were made for: {spec.name} at views.size={spec.size}."
+    if any(re.search(r"(^|\.)(embeddings|embedder)\.", key) for key in tensors):
+        return (
+            "They are in the layout of transformers. Its DINOv2 loads into "
+            "timm/vit_SIZE_patch14_dinov2, and its ResNet into resnetDEPTH. Of any other model, "
+            "take timm's edition: model.backbone=timm/NAME model.init=pretrained."
+        )
+    return "Choose the backbone and views.size that they were made for."
+
+
+def _read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any] | None]:
     try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        with safetensors.safe_open(path, "pt") as file:
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            return tensors, json.loads((file.metadata() or {}).get(METADATA_KEY, "null"))
+    except (safetensors.SafetensorError, ValueError) as error:
+        raise UserError(f"{path} is not a whole safetensors file: {error}.") from None
+
+
+class _Blank:
+    """Is built in place of each object in `_PASSED_OVER`, so that not even its own code runs."""
+
+    def __init__(self, *_: Any) -> None: ...
+    def __setstate__(self, _: Any) -> None: ...
+
+
+def _read_pickle(path: Path) -> dict[str, Tensor]:
+    try:
+        with torch.serialization.safe_globals([(_Blank, name) for name in _PASSED_OVER]):
+            content = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError):
         raise UserError(
             f"{path} is not a plain file of tensors: it is damaged, or opening it would run code. "

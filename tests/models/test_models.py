@@ -14,6 +14,7 @@ from dist_ssl import load_backbone
 from dist_ssl.errors import UserError
 from dist_ssl.models.backbones import BackboneSpec, ConvNet, build_backbone, feature_width
 from dist_ssl.models.weights import Weights
+from tests.models.hub import publish
 from tests.rigs.jobs import Job, run_cli
 from tests.rigs.runs import final_state, train
 
@@ -114,13 +115,9 @@ def test_frozen_batch_norm_keeps_its_statistics_and_frees_the_chunk_size(tmp_pat
 
 def test_pretrained_weights_bring_their_normalisation(tmp_path, shards):
     """The hub's client reads this model from a cache that we fill, so no network is needed."""
-    name, commit = "test_vit.r160_in1k", "0" * 40
-    repository = tmp_path / "hub" / f"models--timm--{name}"
-    (repository / "refs").mkdir(parents=True)
-    (repository / "refs/main").write_text(commit)
-    (repository / "snapshots" / commit).mkdir(parents=True)
+    name = "test_vit.r160_in1k"
     published = timm.create_model(name).state_dict()
-    Weights(published).write(repository / "snapshots" / commit / "model.safetensors", {})
+    publish(tmp_path / "hub", f"timm/{name}", published)
     settings = [f"model.backbone=timm/{name}", "views.size=32", "model.freeze_patch_embedding=true"]
     settings += [
         "train.batch_size=14",
