@@ -59,13 +59,17 @@ def train(
 def evaluate(
     model: Place, overrides: Overrides | None = None, *, backbone: "nn.Module | None" = None
 ) -> dict[str, Any]:
-    """Score a run's features by kNN and a linear probe. `backbone` is as given to `train`."""
+    """Score a model's features by kNN and a linear probe. `backbone` is as given to `train`.
+
+    `model` is a run folder, a checkpoint, an exported file or folder, or a pretrained model's name.
+    """
     with met_by_every_rank():
-        path = local_path(model, "The run")
+        local_path(model, "The model")
     with as_a_rank(_DEFAULT_TIMEOUT) as world:
         from dist_ssl.evaluation.scoring import score
+        from dist_ssl.job.untrained import start_on
 
-        return score(path, overrides or {}, world, backbone)
+        return score(model, overrides or {}, world, backbone, start_on)
 
 
 def embed(
@@ -78,19 +82,29 @@ def embed(
 ) -> "Embeddings":
     """Write each image's features to Parquet files in the folder `out`."""
     with met_by_every_rank():
-        path, folder = local_path(model, "The run"), local_path(out, "The output folder")
+        local_path(model, "The model")
+        folder = local_path(out, "The output folder")
         sources = build_data(data).train or []
     with as_a_rank(_DEFAULT_TIMEOUT) as world:
         from dist_ssl.evaluation.embed import embed as write_embeddings
+        from dist_ssl.job.untrained import start_on
 
-        return write_embeddings(path, sources[0], folder, overrides or {}, world, backbone)
+        return write_embeddings(
+            model, sources[0], folder, overrides or {}, world, backbone, start_on
+        )
 
 
-def export(model: Place, file: Place, *, backbone: "nn.Module | None" = None) -> Path:
-    """Write a run's backbone as .safetensors or .onnx, and return that file's path."""
+def export(
+    model: Place,
+    file: Place,
+    overrides: Overrides | None = None,
+    *,
+    backbone: "nn.Module | None" = None,
+) -> Path:
+    """Write a backbone as .safetensors, .onnx or a folder that timm opens. Return that path."""
     from dist_ssl.trained.export import export as write_backbone
 
-    return write_backbone(model, file, backbone=backbone)
+    return write_backbone(model, file, overrides or {}, backbone=backbone)
 
 
 @contextmanager

@@ -32,7 +32,10 @@ Settings = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Settings, such as optim.lr=1e-3."),
 ]
-RunDir = Annotated[Path, typer.Argument(help="A run folder, or one of its checkpoints.")]
+Model = Annotated[
+    str,
+    typer.Argument(help="A run folder, a checkpoint, an export, or a name such as timm/resnet18."),
+]
 Source = Annotated[str, typer.Argument(help="Anything that data.train takes.")]
 
 
@@ -116,21 +119,25 @@ def status(
 
 
 @app.command(name="eval")
-def evaluate(run_dir: RunDir, settings: Settings = None) -> None:
+def evaluate(model: Model, settings: Settings = None) -> None:
     """Score the features by kNN and a linear probe. Also runs under torchrun."""
-    show(json.dumps(_as_a_job(partial(api.evaluate, run_dir, settings))))
+    show(json.dumps(_as_a_job(partial(api.evaluate, model, settings))))
 
 
 @app.command()
-def embed(run_dir: RunDir, data: Source, out_dir: Path, settings: Settings = None) -> None:
+def embed(model: Model, data: Source, out_dir: Path, settings: Settings = None) -> None:
     """Write each image's features to Parquet files. Also runs under torchrun."""
-    _as_a_job(partial(api.embed, run_dir, data, out_dir, settings))
+    _as_a_job(partial(api.embed, model, data, out_dir, settings))
 
 
 @app.command()
-def export(run_dir: RunDir, file: Path) -> None:
-    """Write the backbone as .safetensors or .onnx."""
-    show(f"Wrote {api.export(run_dir, file)}")
+def export(
+    model: Model,
+    out: Annotated[str, typer.Argument(help="NAME.safetensors, NAME.onnx or FOLDER/.")],
+    settings: Settings = None,
+) -> None:
+    """Write the backbone as a file, or as a folder that timm opens."""
+    show(f"Wrote {api.export(model, out, settings)}")
 
 
 @app.command()

@@ -1,7 +1,6 @@
 """`embed`: each image's features to a folder of Parquet files."""
 
 import hashlib
-import os
 from contextlib import ExitStack, closing
 from itertools import islice
 from pathlib import Path
@@ -9,18 +8,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import safetensors.torch
 from torch import nn
 
 from dist_ssl.catalogue.dataset import Dataset, check_same_data, recorded_shards
 from dist_ssl.catalogue.indexing import Search, open_dataset
+from dist_ssl.catalogue.shards import Shard
+from dist_ssl.config.schema import Config
 from dist_ssl.config.trees import Overrides
 from dist_ssl.console import say
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
 from dist_ssl.evaluation.embedding_folder import EmbeddingFolder, columns
 from dist_ssl.evaluation.features import Block, Extractor, readable_blocks
-from dist_ssl.evaluation.of_run import open_extractor
+from dist_ssl.evaluation.of_run import StartOn, open_extractor
+from dist_ssl.files import digest_of
 from dist_ssl.runs import checkpoints
+from dist_ssl.trained.opening import Model
+from dist_ssl.trained.sources import Place
 
 
 class Embeddings(NamedTuple):
@@ -29,26 +34,35 @@ class Embeddings(NamedTuple):
 
 
 def embed(
-    path: Path,
+    model: Place,
     data: str,
     out: Path,
     overrides: Overrides,
     world: World,
     backbone: nn.Module | None = None,
+    start_on: StartOn | None = None,
 ) -> Embeddings:
     """Goes on from the parts that `out` holds. A collective."""
     folder = EmbeddingFolder(out)
-    with ExitStack() as held:
-        extractor, checkpoint = held.enter_context(open_extractor(path, overrides, world, backbone))
-        config = extractor.config
+    before: dict[str, Any] = {}
+
+    def known() -> list[Shard]:
+        return recorded_shards(before["shards"]) if before else []
+
+    def open_data(config: Config) -> list[Dataset]:
         # Not to be stopped halfway: its thread could take the lock after we have left.
-        before = world.on_first(lambda: folder.claim(held), stop_after=None)
-        known = recorded_shards(before["shards"]) if before else []
-        search = Search([data], config.data, known, label_field=config.eval.label_field)
-        dataset = open_dataset(search, world)
+        found = world.on_first(lambda: folder.claim(held), stop_after=None)
+        before.update(found or {})
+        search = Search([data], config.data, known(), label_field=config.eval.label_field)
+        return [open_dataset(search, world)]
+
+    with ExitStack() as held:
+        extractor, (opened, (dataset,)) = held.enter_context(
+            open_extractor(model, overrides, world, backbone, open_data, start_on)
+        )
+        config = extractor.config
         job = {
-            "checkpoint": os.path.abspath(checkpoint.path),
-            "weights": hashlib.sha256(checkpoint.files[checkpoints.MODEL]).hexdigest(),
+            **world.on_first(lambda: _identity(opened)),
             "settings": config.eval.model_dump(include={"fit", "label_field", "part_size"}),
             "shards": dataset.record(),
         }
@@ -57,7 +71,7 @@ def embed(
             if before:
                 _check_same_job(out, job, before)
                 skipped = config.data.skip_shards
-                check_same_data(dataset.shards, known, skipped, "DATA", "Choose an empty folder.")
+                check_same_data(dataset.shards, known(), skipped, "DATA", "Choose an empty folder.")
             parts = readable_blocks(dataset, config.eval.part_size)
             return folder.begin(before or job, extractor.width, parts)
 
@@ -69,11 +83,24 @@ def embed(
     return Embeddings(out, rows)
 
 
+def _identity(model: Model) -> dict[str, str]:
+    """Where the weights came from, and a digest of all in the model that decides the features."""
+    origin, ours, spec = model.source.origin, model.source.ours, model.spec
+    if isinstance(ours, checkpoints.Checkpoint):
+        digest = hashlib.sha256(ours.files[checkpoints.MODEL])
+    else:
+        digest = hashlib.sha256(safetensors.torch.save(model.weights.tensors))
+        pixels = [spec.mean, spec.std, spec.pixels.bands, spec.pixels.ranges]
+        digest.update(digest_of([spec.size, spec.saved()["args"], pixels]).encode())
+        origin += f" at views.size={spec.size}"
+    return {"checkpoint": origin, "weights": digest.hexdigest()}
+
+
 def _check_same_job(out: Path, job: dict[str, Any], before: dict[str, Any]) -> None:
     if before["weights"] != job["weights"]:
         raise UserError(
-            f"{out} was begun with other weights, those of {before['checkpoint']}. Give that "
-            "checkpoint to go on, or choose an empty folder."
+            f"{out} was begun with other weights or pixels, those of {before['checkpoint']}. "
+            "Give that model and its settings to go on, or choose an empty folder."
         )
     if before["settings"] != job["settings"]:
         first = " ".join(f"eval.{key}={value}" for key, value in before["settings"].items())

@@ -1,69 +1,99 @@
-"""The extractor of a run's checkpoint, under the settings of `eval` or `embed`."""
+"""The extractor of a run or any other model, under the settings of `eval` or `embed`."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from dist_ssl.catalogue.dataset import recorded_shards, skipped_locations
+from dist_ssl.catalogue.dataset import Dataset, recorded_shards, skipped_locations
 from dist_ssl.config.changes import flatten
-from dist_ssl.config.loading import stored_config
-from dist_ssl.config.schema import Train
+from dist_ssl.config.loading import build_config, stored_config
+from dist_ssl.config.schema import Config, Train
 from dist_ssl.config.trees import Overrides
 from dist_ssl.console import say
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
 from dist_ssl.evaluation.features import Extractor
-from dist_ssl.runs import checkpoints
-from dist_ssl.trained.opening import open_checkpoint
+from dist_ssl.models.backbones import BackboneSpec
+from dist_ssl.models.weights import Weights
+from dist_ssl.runs.checkpoints import DATA, MODEL, Checkpoint
+from dist_ssl.trained.opening import Model
+from dist_ssl.trained.sources import Place, Source, check_overrides, find_source
 
-# Credentials among `model.args` are never saved, so they may be given again.
-_OPEN_SETTINGS = ("eval.", "data.", "train.timeout", "model.args")
+_OPEN_SETTINGS = ("eval.", "data.", "train.timeout")
 _IN_THE_FORMAT = ("data.bands", "data.value_range")
+# How a new run on this data would begin. Without one, published weights are given photos.
+StartOn = Callable[[Dataset, Config], tuple[BackboneSpec, Weights | None]]
+
+
+class Opened(NamedTuple):
+    model: Model
+    data: Sequence[Dataset]
 
 
 @contextmanager
 def open_extractor(
-    path: Path, overrides: Overrides, world: World, backbone: nn.Module | None = None
-) -> Iterator[tuple[Extractor, checkpoints.Checkpoint]]:
-    """The first rank picks the checkpoint, so that all use the same one. A collective."""
-    checkpoint = world.on_first(
-        lambda: checkpoints.read_newest(path, [checkpoints.MODEL, checkpoints.DATA])
-    )
-    say(f"Using {checkpoint.path}")
-    extractor = world.on_each(lambda: _build_extractor(checkpoint, overrides, world, backbone))
-    with extractor.hardware.tuned():
-        yield extractor, checkpoint
-
-
-def _build_extractor(
-    checkpoint: checkpoints.Checkpoint,
+    model: Place,
     overrides: Overrides,
     world: World,
-    backbone: nn.Module | None,
-) -> Extractor:
-    """In true float32 whatever the run's precision, or in float64 for an fp64 run."""
+    backbone: nn.Module | None = None,
+    open_data: Callable[[Config], Sequence[Dataset]] = lambda _: (),
+    start_on: StartOn | None = None,
+) -> Iterator[tuple[Extractor, Opened]]:
+    """The first rank reads the model, so that all use the same one. A collective.
+
+    Published weights are fitted to the first data set that `open_data` gives.
+    """
+    source = world.on_first(lambda: find_source(model, [MODEL, DATA]))
+    say(f"Using {source.origin}")
+    config = world.on_each(lambda: _config(source, overrides))
+    data = open_data(config)
+    if start_on and not source.ours:
+        weights = world.on_first(lambda: source.weights(config, partial(start_on, data[0])))
+    else:
+        weights = world.on_each(lambda: source.weights(config))
+    opened = Model(source, weights)
+    extractor = world.on_each(lambda: _build_extractor(opened, config, world, backbone))
+    with extractor.hardware.tuned():
+        yield extractor, Opened(opened, data)
+
+
+def _config(source: Source, overrides: Overrides) -> Config:
+    if isinstance(source.ours, Checkpoint):
+        config, trained = _of_run(source.ours, overrides), source.ours.config()
+        check_overrides(overrides, (*_OPEN_SETTINGS, "model.args"), "the run")
+    else:
+        config, trained = source.config(overrides, _OPEN_SETTINGS), build_config({})
+    for key in _IN_THE_FORMAT if source.ours else ():
+        if flatten(config)[key] != flatten(trained)[key]:
+            raise UserError(f"{key} is fixed by the run: its weights know only those pixels.")
+    return config
+
+
+def _of_run(checkpoint: Checkpoint, overrides: Overrides) -> Config:
     saved = checkpoint.state["config"]
     skipped = skipped_locations(
         recorded_shards(checkpoint.data["shards"]), saved["data"]["skip_shards"]
     )
-    config = stored_config({**saved, "data": {**saved["data"], "skip_shards": skipped}}, overrides)
-    for override in overrides:
-        if not override.startswith(_OPEN_SETTINGS):
-            key = override.partition("=")[0]
-            raise UserError(f"{key} is fixed by the run. Here you can set eval.* and data.*.")
-    for key in _IN_THE_FORMAT:
-        if flatten(config)[key] != flatten(checkpoint.config())[key]:
-            raise UserError(f"{key} is fixed by the run: its weights know only those pixels.")
-    exact = Train(precision="fp64" if config.train.precision == "fp64" else "fp32")
-    hardware = Hardware(exact, world.device)
-    backbone, spec = open_checkpoint(
-        checkpoint, backbone, args=config.model.args, dtype=hardware.dtype
+    return stored_config({**saved, "data": {**saved["data"], "skip_shards": skipped}}, overrides)
+
+
+def _build_extractor(
+    model: Model, config: Config, world: World, given: nn.Module | None
+) -> Extractor:
+    """In true float32 whatever the run's precision, or in float64 for an fp64 run's weights."""
+    is_double = all(
+        it.dtype == torch.float64 for it in model.weights.tensors.values() if it.is_floating_point()
     )
+    hardware = Hardware(Train(precision="fp64" if is_double else "fp32"), world.device)
+    given = None if given is None else copy.deepcopy(given).cpu()
+    backbone = model.build(given, dtype=hardware.dtype)
     backbone.to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    spec = replace(spec, pixels=spec.pixels.taking_any(config.data.as_photos))
+    spec = replace(model.spec, pixels=model.spec.pixels.taking_any(config.data.as_photos))
     return Extractor(backbone, spec, config, world, hardware)

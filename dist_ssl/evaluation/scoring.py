@@ -1,6 +1,6 @@
-"""`eval`: a run's scores by kNN and by a linear probe."""
+"""`eval`: a model's scores by kNN and by a linear probe."""
 
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,26 +15,35 @@ from dist_ssl.evaluation.classes import Unscorable
 from dist_ssl.evaluation.holdout import standard_error
 from dist_ssl.evaluation.knn import knn_score
 from dist_ssl.evaluation.labelled import Labelled, open_labelled_sets
-from dist_ssl.evaluation.of_run import open_extractor
+from dist_ssl.evaluation.of_run import StartOn, open_extractor
 from dist_ssl.evaluation.probe import Probe
+from dist_ssl.trained.sources import Place
 
 _WITHHELD = 5  # at most one image in this many, of each class
 
 
 def score(
-    path: Path, overrides: Overrides, world: World, backbone: nn.Module | None = None
+    model: Place,
+    overrides: Overrides,
+    world: World,
+    backbone: nn.Module | None = None,
+    start_on: StartOn | None = None,
 ) -> dict[str, Any]:
     """Accuracies are in percent. A collective."""
-    with open_extractor(path, overrides, world, backbone) as (extractor, checkpoint):
+    open_data = partial(open_labelled_sets, world=world)
+    with open_extractor(model, overrides, world, backbone, open_data, start_on) as (
+        extractor,
+        opened,
+    ):
         config = extractor.config
-        knn = knn_score(extractor, open_labelled_sets(config, world))
+        knn = knn_score(extractor, opened.data)
         # One rank fits the probe on rows in the data's own order, so the rank count plays no part.
         bank, test = (_whole_on_first(it, world) for it in (knn.bank, knn.test))
         linear = world.on_first(
             lambda: _linear_scores(bank, test, knn.classes, config.eval, world.device)
         )
     return {
-        "step": checkpoint.step,
+        "step": opened.model.weights.step,
         "knn_top1": knn.top1,
         "knn_error": knn.error,
         "knn_k": knn.k,

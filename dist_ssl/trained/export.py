@@ -1,5 +1,6 @@
-"""Writes a run's backbone as a file that other programs open."""
+"""Writes a backbone as a file or a folder that other programs open."""
 
+import copy
 import importlib.util
 import json
 import logging
@@ -14,34 +15,47 @@ import torch
 from torch import nn
 
 from dist_ssl.config.fields import local_path
+from dist_ssl.config.trees import Overrides
 from dist_ssl.console import say
 from dist_ssl.errors import UserError, missing_extra
 from dist_ssl.files import sync
-from dist_ssl.models.weights import METADATA_KEY, VERSION, Weights
+from dist_ssl.models.weights import METADATA_KEY, VERSION, Weights, weights_file
 from dist_ssl.runs import checkpoints
-from dist_ssl.trained.opening import Preprocess, open_checkpoint
+from dist_ssl.trained.opening import Model, Preprocess, open_model
+from dist_ssl.trained.sources import Place
+from dist_ssl.trained.timm_folder import write_folder
 
 # Protobuf stops at 2 GiB, and the graph needs some of that.
 _MOST_BYTES_IN_ONE_ONNX_FILE = 1536 * 2**20
 
 
 def export(
-    path: str | os.PathLike[str], file: str | os.PathLike[str], *, backbone: nn.Module | None = None
+    model: Place, file: Place, overrides: Overrides = (), *, backbone: nn.Module | None = None
 ) -> Path:
-    """Return the file's path. ONNX needs `backbone` if the run was given one."""
-    path, file = local_path(path, "The run"), local_path(file, "The exported file")
-    if file.suffix not in (".safetensors", ".onnx") or file.is_dir():
-        raise UserError(f"{file} must be a file whose name ends in .safetensors or .onnx.")
+    """Return the path of the file or folder. ONNX needs `backbone` if the run was given one."""
+    has_slash, file = os.fspath(file).endswith("/"), local_path(file, "The export")
+    is_file = file.suffix in (".safetensors", ".onnx") and not has_slash
+    is_folder = not is_file and (has_slash or file.is_dir() or not file.suffix)
+    if not (is_folder or is_file) or (file.exists() and file.is_dir() != is_folder):
+        raise UserError(
+            f"{file} must be a file whose name ends in .safetensors or .onnx, or a folder, "
+            "written with a / at its end."
+        )
     if (file.parent / checkpoints.STATE).exists():
         raise UserError(f"{file.parent} is a checkpoint. Export to another folder.")
-    checkpoint = checkpoints.read_newest(path, [checkpoints.MODEL])
-    say(f"Using {checkpoint.path}")
+    opened = open_model(model, overrides)
+    say(f"Using {opened.source.origin}")
+    read = weights_file(Path(opened.source.origin))
+    if read and read.exists() and file.exists() and file.samefile(read):
+        raise UserError(f"{file} is the model itself. Export to another file.")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        if file.suffix == ".safetensors":
-            write_safetensors(Weights.of_checkpoint(checkpoint), file)
+        if is_folder:
+            write_folder(opened, file)
+        elif file.suffix == ".safetensors":
+            write_safetensors(opened.weights, file)
         else:
-            _write_onnx(checkpoint, backbone, file)
+            _write_onnx(opened, backbone, file)
     except OSError as error:
         raise UserError(f"Cannot write {file}: {error.strerror}. Choose another place.") from None
     return file
@@ -52,11 +66,12 @@ def write_safetensors(weights: Weights, file: Path) -> None:
     weights.write(file, Preprocess(weights.spec, weights.fit).describe())
 
 
-def _write_onnx(checkpoint: checkpoints.Checkpoint, given: nn.Module | None, file: Path) -> None:
+def _write_onnx(model: Model, given: nn.Module | None, file: Path) -> None:
     """Large weights go to a second file, named as `file` with `.data` added."""
     if importlib.util.find_spec("onnxscript") is None:
         raise missing_extra("ONNX export", "onnx")
-    backbone, spec = open_checkpoint(checkpoint, given)
+    given = None if given is None else copy.deepcopy(given).cpu()
+    backbone, spec = model.build(given, dtype=torch.float32), model.spec
     with _quiet_exporter():
         program = torch.onnx.export(
             backbone,
@@ -67,8 +82,7 @@ def _write_onnx(checkpoint: checkpoints.Checkpoint, given: nn.Module | None, fil
             verbose=False,
         )
     assert program is not None
-    preprocess = Preprocess(spec, checkpoint.state["config"]["eval"]["fit"])
-    about = {"version": VERSION, **preprocess.describe()}
+    about = {"version": VERSION, **model.preprocess.describe()}
     program.model.metadata_props[METADATA_KEY] = json.dumps(about)
     # The exporter notes a Python stack, with this machine's paths, on every node.
     for node in program.model.graph.all_nodes():

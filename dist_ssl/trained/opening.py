@@ -1,6 +1,5 @@
-"""Opens a trained backbone from a run, which may still be training, or from an exported file."""
+"""Opens any model: a run, which may still be training, an export, or a pretrained one by name."""
 
-import copy
 import os
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,15 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dist_ssl.config.fields import local_path, names_a_class
+from dist_ssl.config.fields import names_a_class
+from dist_ssl.config.trees import Overrides
 from dist_ssl.decoding.given import Given, open_given
 from dist_ssl.decoding.images import BadImage
 from dist_ssl.errors import UserError
 from dist_ssl.models.backbones import BackboneSpec, build_backbone
 from dist_ssl.models.own_module import check_is_like
+from dist_ssl.models.patches import at_any_size
 from dist_ssl.models.weights import Weights
-from dist_ssl.redaction import redact_tree
-from dist_ssl.runs.checkpoints import Checkpoint
+from dist_ssl.trained.sources import Place, Source, find_source
 from dist_ssl.views.colour import Normalise
 from dist_ssl.views.geometry import CentreCrop
 from dist_ssl.views.pixels import OtherFormat
@@ -63,54 +63,62 @@ class Preprocess:
         return {**spec.saved(), "fit": self.fit, **resize, "interpolation": "bilinear"}
 
 
+@dataclass(frozen=True)
+class Model:
+    """Weights that fit their spec. No module exists, and nothing is imported, until `build`."""
+
+    source: Source
+    weights: Weights
+
+    @property
+    def spec(self) -> BackboneSpec:
+        assert self.weights.spec is not None
+        return self.weights.spec
+
+    @property
+    def preprocess(self) -> Preprocess:
+        return Preprocess(self.spec, self.weights.fit)
+
+    def build(
+        self,
+        into: nn.Module | None = None,
+        *,
+        dtype: torch.dtype | None = None,
+        any_size: bool = False,
+    ) -> nn.Module:
+        """In eval mode: a new module on the CPU, or `into`, whose weights are replaced."""
+        spec, origin = self.spec, self.source.origin
+        if into is not None:
+            check_is_like(into, spec.name)
+        elif names_a_class(spec.name) and not self.weights.may_import:
+            raise UserError(
+                f"{origin} holds weights for {spec.name}. Weights never cause an import: if you "
+                f"trust that class, name it yourself with the setting model.backbone={spec.name}, "
+                "or build the model and pass it as backbone=."
+            )
+        else:
+            with torch.random.fork_rng(devices=[]):
+                into = build_backbone(at_any_size(spec) if any_size else spec)
+        self.weights.load_into(into.to(dtype) if dtype else into, origin, prefix="")
+        return into.eval()
+
+
+def open_model(model: Place, overrides: Overrides = ()) -> Model:
+    """A run folder, a checkpoint, an exported file or folder, or a pretrained model's name.
+
+    `overrides` may set `views.size`, `eval.fit`, and the credentials among `model.args`.
+    """
+    source = find_source(model)
+    return Model(source, source.weights(source.config(overrides)))
+
+
 def load_backbone(
-    run_or_file: str | os.PathLike[str], *, backbone: nn.Module | None = None
+    model: Place, overrides: Overrides | None = None, *, backbone: nn.Module | None = None
 ) -> tuple[nn.Module, Preprocess]:
-    """Return a float32 model in eval mode on the CPU, and its preprocessing.
+    """Return a float32 module in eval mode on the CPU, and its preprocessing.
 
-    Takes a run folder, a checkpoint, or a `.safetensors` file of ours. The weights are loaded
-    into `backbone` if it is given. A run that was trained on a module object needs it, and so does
-    a file with a `module:Class` backbone, since a file never causes an import.
+    Takes what `open_model` does. The weights are loaded into `backbone` if it is given. A run that
+    was trained on a module object needs it. A ViT takes images of any size.
     """
-    weights = Weights.read(local_path(run_or_file, "The run or file"))
-    if weights.spec is None:
-        raise UserError(f"{run_or_file} was not written by dist-ssl, so its backbone is unknown.")
-    if backbone is None and names_a_class(weights.spec.name) and not weights.from_run:
-        raise UserError(
-            f"{run_or_file} holds weights for {weights.spec.name}. Weights never cause an "
-            "import: build the model yourself, and pass it as backbone=."
-        )
-    backbone = _module_for(weights.spec, backbone)
-    weights.load_into(backbone, str(run_or_file), prefix="")
-    return backbone.eval(), Preprocess(weights.spec, weights.fit)
-
-
-def open_checkpoint(
-    checkpoint: Checkpoint,
-    backbone: nn.Module | None = None,
-    *,
-    args: dict[str, Any] | None = None,
-    dtype: torch.dtype = torch.float32,
-) -> tuple[nn.Module, BackboneSpec]:
-    """The evaluated backbone, in eval mode on the CPU. A `backbone` is copied, not changed.
-
-    `args` is `model.args` as the user gives it again, with the credentials that were not saved.
-    """
-    weights = Weights.of_checkpoint(checkpoint)
-    assert weights.spec is not None
-    saved = redact_tree(weights.spec.args)
-    for key, value in redact_tree(args or {}).items():
-        if key not in saved or value != saved[key]:
-            raise UserError(f"model.args.{key} is fixed by the run, but for its credentials.")
-    spec = weights.spec.with_credentials(args or {})
-    module = _module_for(spec, copy.deepcopy(backbone)).to("cpu", dtype)
-    weights.load_into(module, str(checkpoint.path), prefix="")
-    return module.eval(), spec
-
-
-def _module_for(spec: BackboneSpec, given: nn.Module | None) -> nn.Module:
-    if given is not None:
-        check_is_like(given, spec.name)
-        return given
-    with torch.random.fork_rng(devices=[]):
-        return build_backbone(spec)
+    opened = open_model(model, overrides or ())
+    return opened.build(backbone, any_size=True), opened.preprocess

@@ -20,10 +20,9 @@ from dist_ssl.config.loading import load_config
 from dist_ssl.errors import UserError
 from dist_ssl.models.backbones import BackboneSpec
 from dist_ssl.models.own_module import own_backbone_settings
-from dist_ssl.runs import checkpoints
 from dist_ssl.trained import export as exporting
 from dist_ssl.trained.export import export
-from dist_ssl.trained.opening import Preprocess, open_checkpoint
+from dist_ssl.trained.opening import Preprocess
 
 
 def net(stride=2):
@@ -109,16 +108,14 @@ def test_large_onnx_weights_go_to_a_second_file(tmp_path, own, monkeypatch):
 
 def test_a_class_that_needs_a_credential_says_what_to_pass(tmp_path):
     spec = BackboneSpec(f"{__name__}:Gated", 16, {"hf_token": "the-right-one"})
-    checkpoint = checkpoints.read_newest(
-        run_with(tmp_path / "run", net(), spec.saved()), [checkpoints.MODEL]
-    )
+    run = run_with(tmp_path / "run", net(), spec.saved())
     with pytest.raises(UserError, match=r"Give model\.args\.hf_token again"):
-        load_backbone(tmp_path / "run")
-    assert isinstance(open_checkpoint(checkpoint, args=spec.args)[0], Gated)
+        load_backbone(run)
+    assert isinstance(load_backbone(run, {"model.args": spec.args})[0], Gated)
     with pytest.raises(UserError, match=r"\*\*\* is not valid"):
-        open_checkpoint(checkpoint, args={"hf_token": "an-expired-one"})
+        load_backbone(run, {"model.args.hf_token": "an-expired-one"})
     with pytest.raises(UserError, match="width is fixed by the run"):
-        open_checkpoint(checkpoint, args={"width": 3})
+        load_backbone(run, {"model.args.width": 3})
 
 
 def test_a_secret_that_an_old_run_holds_opens_it_and_goes_no_further(tmp_path):

@@ -1,0 +1,139 @@
+"""What a MODEL argument names: a run, an export, or weights that others have published."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import torch
+
+from dist_ssl.config.fields import local_path
+from dist_ssl.config.loading import build_config
+from dist_ssl.config.schema import Config, Provenance
+from dist_ssl.config.trees import Overrides, Tree, merge
+from dist_ssl.errors import UserError
+from dist_ssl.models import published
+from dist_ssl.models.backbones import BackboneSpec, build_backbone, feature_width
+from dist_ssl.models.initial import initial_weights
+from dist_ssl.models.patches import check_patches, outline
+from dist_ssl.models.weights import Weights, host_copy, weights_file
+from dist_ssl.redaction import redact_tree
+from dist_ssl.runs import checkpoints
+
+Place = str | os.PathLike[str]
+# How a new run with this config would begin.
+Start = Callable[[Config], tuple[BackboneSpec, Weights | None]]
+_LARGEST_DEFAULT_SIZE = 224
+_OF_ANY_MODEL = ("views.size", "eval.fit", "model.args")
+_OF_PUBLISHED_WEIGHTS = ("views.mean", "views.std", "views.colour", "model.init_prefix")
+
+
+@dataclass(frozen=True)
+class Source:
+    """It can be sent to ranks that see neither the disk nor the hub."""
+
+    # An absolute path, or a name.
+    origin: str
+    # None for published weights, which are fitted to the settings as a new run's are.
+    ours: checkpoints.Checkpoint | Weights | None = None
+    defaults: Tree = field(default_factory=dict)
+
+    def config(self, overrides: Overrides, also_open: Sequence[str] = ()) -> Config:
+        """The settings that shape the model, and those that begin with one of `also_open`."""
+        config = build_config(self.defaults, overrides)
+        allowed = (*also_open, *_OF_ANY_MODEL, *(() if self.ours else _OF_PUBLISHED_WEIGHTS))
+        recorded = self.defaults["model"].get("backbone")
+        if recorded in (None, config.model.backbone):
+            allowed += ("model.backbone",)
+        check_overrides(overrides, allowed, self.origin)
+        named = any(it.partition("=")[0].strip() == "model.backbone" for it in overrides)
+        if not (recorded or named):
+            raise UserError(
+                f"{self.origin} was not written by dist-ssl, so its backbone is unknown. Name it "
+                "with the setting model.backbone, such as resnet50 or timm/vit_base_patch16_224."
+            )
+        return config.noting(Provenance(frozenset(["model.backbone"] * named)))
+
+    def weights(self, config: Config, start: Start = initial_weights) -> Weights:
+        """With their spec, under the names and in the shapes of the backbone that it describes."""
+        # A class that the user names may be imported. One that only a file names may not.
+        named = config.was_chosen("model.backbone")
+        if self.ours is None:
+            with torch.random.fork_rng(devices=[]):
+                spec, found = start(config)
+            assert found is not None
+            found = replace(found, fit=config.eval.fit, may_import=named)
+            return self._fitted(found, spec, config.model.init_prefix)
+        ours = self.ours if isinstance(self.ours, Weights) else Weights.of_checkpoint(self.ours)
+        assert ours.spec is not None
+        spec = _with_credentials(ours.spec, config)
+        ours = replace(ours, spec=spec, fit=config.eval.fit, may_import=ours.may_import or named)
+        if config.views.size == spec.size:
+            return ours
+        if not spec.name.startswith("timm/"):
+            return replace(ours, spec=replace(spec, size=config.views.size))
+        args = {key: it for key, it in spec.args.items() if key != "img_size"}
+        spec = replace(spec, size=config.views.size, args=args)
+        check_patches(outline(spec), spec.name, config.views)
+        return self._fitted(ours, spec, "")
+
+    def _fitted(self, weights: Weights, spec: BackboneSpec, prefix: str | None) -> Weights:
+        with torch.random.fork_rng(devices=[]):
+            backbone = build_backbone(spec)
+        weights.load_into(backbone, self.origin, prefix, spec.pixels.channels)
+        feature_width(backbone.eval(), spec.name, [spec.size], spec.pixels.channels)
+        return replace(weights, tensors=host_copy(backbone), spec=spec)
+
+
+def find_source(model: Place, files: Sequence[str] = (checkpoints.MODEL,)) -> Source:
+    """A path that exists wins over a name. Of a checkpoint, `files` are read."""
+    path, name = local_path(model, "The model"), os.fspath(model)
+    if os.path.lexists(path):
+        return _at(path, os.path.abspath(path), files)
+    if not name.startswith("timm/"):
+        return _at(published.fetch_folder(name), name, files)
+    try:
+        spec = published.timm_spec(name)
+    except UserError as error:
+        raise UserError(str(error).removeprefix("model.backbone: ")) from None
+    return _published(name, spec or BackboneSpec(name, _LARGEST_DEFAULT_SIZE), "pretrained")
+
+
+def check_overrides(overrides: Overrides, allowed: Sequence[str], fixed_by: str) -> None:
+    for override in overrides:
+        if not override.startswith(tuple(allowed)):
+            keys = ", ".join(it + "*" * it.endswith(".") for it in allowed)
+            key = override.partition("=")[0]
+            raise UserError(f"{key} is fixed by {fixed_by}. Here you can set {keys}.")
+
+
+def _at(path: Path, origin: str, files: Sequence[str]) -> Source:
+    if weights_file(path) is None:
+        checkpoint = checkpoints.read_newest(path, files)
+        about, fit = checkpoint.state["backbone"], checkpoint.state["config"]["eval"]["fit"]
+        defaults = _settings(about["name"], about["size"], fit)
+        return Source(os.path.abspath(checkpoint.path), checkpoint, defaults)
+    weights = Weights.read(path)
+    if weights.spec and not weights.is_published:
+        return Source(origin, weights, _settings(weights.spec.name, weights.spec.size, weights.fit))
+    return _published(origin, weights.spec, os.path.abspath(path))
+
+
+def _published(origin: str, spec: BackboneSpec | None, init: str) -> Source:
+    own = _settings(spec.name, min(spec.size, _LARGEST_DEFAULT_SIZE), "crop") if spec else {}
+    return Source(
+        origin, None, merge(own, {"model": {"init": init, "args": spec.args if spec else {}}})
+    )
+
+
+def _settings(backbone: str, size: int, fit: str) -> Tree:
+    return {"model": {"backbone": backbone}, "views": {"size": size}, "eval": {"fit": fit}}
+
+
+def _with_credentials(spec: BackboneSpec, config: Config) -> BackboneSpec:
+    """Credentials among `model.args` are never saved, so they may be given again."""
+    saved = redact_tree(spec.args)
+    for key, value in redact_tree(config.model.args).items():
+        if key not in saved or value != saved[key]:
+            raise UserError(f"model.args.{key} is fixed by the run, but for its credentials.")
+    return spec.with_credentials(config.model.args)

@@ -1,0 +1,126 @@
+"""A backbone as a folder that timm opens, and that can be uploaded to the hub as it is."""
+
+import json
+import math
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dist_ssl.errors import UserError
+from dist_ssl.files import write_atomically
+from dist_ssl.models import published
+from dist_ssl.models.backbones import BackboneSpec, build_backbone, is_torchvision_resnet
+from dist_ssl.models.patches import at_any_size, outline
+from dist_ssl.runs import checkpoints
+from dist_ssl.trained.opening import Model, centre_crop
+
+_CARD = """\
+---
+library_name: timm
+pipeline_tag: image-feature-extraction
+tags: [timm, dist-ssl]
+---
+
+# {architecture} image features
+
+A backbone without a classifier, exported by dist-ssl. It takes {channels} channel(s) at {size} px\
+{other_sizes}.
+
+```python
+import timm
+
+model = timm.create_model("local-dir:FOLDER", pretrained=True).eval()  # or "hf-hub:OWNER/NAME"
+```
+
+{preprocessing}
+
+`dist_ssl.load_backbone("FOLDER")` gives the model together with its exact preprocessing.
+
+Weights that began from another model's are subject to that model's licence.
+"""
+_FOR_PHOTOS = """\
+`timm.data.create_transform(**timm.data.resolve_model_data_config(model))` prepares an RGB image."""
+_FOR_OTHER_PIXELS = """\
+timm's transforms do not suit its images. Each channel's range maps to 0 and 1 before `mean` and
+`std` apply. The ranges are under `pixels`, in the `dist_ssl` metadata of `model.safetensors`."""
+
+
+def write_folder(model: Model, folder: Path) -> None:
+    """Changes no file that is there. The same export again completes one that was cut short."""
+    config = _config(model.spec, model.weights.fit)
+    card = _CARD.format(
+        architecture=config["architecture"],
+        channels=model.spec.pixels.channels,
+        size=model.spec.size,
+        other_sizes=", or at any other size" * ("dynamic_img_pad" in config["model_args"]),
+        preprocessing=_FOR_PHOTOS if model.spec.pixels.photos else _FOR_OTHER_PIXELS,
+    )
+    # The config comes last, since it is what makes the folder a model.
+    files = {
+        folder / published.WEIGHTS: model.weights.as_bytes(model.preprocess.describe()),
+        folder / "README.md": card.encode(),
+        folder / published.CONFIG: f"{json.dumps(config, indent=2)}\n".encode(),
+    }
+    if checkpoints.saved(folder):
+        raise UserError(f"{folder} is a run folder. Export to a folder of its own.")
+    for path, content in files.items():
+        if os.path.lexists(path) and not (path.is_file() and path.read_bytes() == content):
+            raise UserError(f"{path} exists, and would be overwritten. Export to a new folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    for path, content in files.items():
+        if not path.exists():
+            write_atomically(path, content)
+
+
+def _config(ours: BackboneSpec, fit: str) -> dict[str, Any]:
+    spec = at_any_size(_in_timm(ours))
+    with torch.device("meta"):
+        stock: Any = build_backbone(spec)
+    args = {"img_size": spec.size, **spec.args}
+    if outline(replace(spec, args=args)) is None:
+        args = spec.args
+    channels, usual = spec.pixels.channels, stock.pretrained_cfg
+    about = {
+        "input_size": [channels, spec.size, spec.size],
+        "fixed_input_size": usual["fixed_input_size"] and not args.get("dynamic_img_size"),
+        "interpolation": "bilinear",
+        "crop_pct": _crop_share(spec) if fit == "crop" else 1.0,
+        "crop_mode": "center" if fit == "crop" else "border",
+        "mean": spec.mean,
+        "std": spec.std,
+        "num_classes": 0,
+        "classifier": usual.get("classifier"),
+        # Older versions of timm take the layer that is named here for an RGB one, and convert it.
+        "first_conv": usual.get("first_conv") if channels == 3 else None,
+    }
+    return {
+        "architecture": spec.name.removeprefix("timm/").partition(".")[0],
+        "num_classes": 0,
+        "model_args": {"in_chans": channels, **args},
+        "pretrained_cfg": about,
+    }
+
+
+def _in_timm(spec: BackboneSpec) -> BackboneSpec:
+    """Without credentials. timm's ResNets have torchvision's layout and names."""
+    args = spec.saved()["args"]
+    if spec.name.startswith("timm/"):
+        return replace(spec, args=args)
+    args.pop("zero_init_residual", None)
+    if is_torchvision_resnet(spec.name) and spec.name != "resnet18_cifar" and not args:
+        return replace(spec, name=f"timm/{spec.name}", args={})
+    given = "".join(f", with model.args.{key}" for key in list(args)[:1])
+    raise UserError(
+        f"timm cannot build {spec.name}{given}, so it could not open such a folder. Export to a "
+        "file whose name ends in .safetensors or .onnx."
+    )
+
+
+def _crop_share(spec: BackboneSpec) -> float:
+    """timm divides the size by this, and rounds down."""
+    short_side = centre_crop(spec, "crop").short_side
+    share = spec.size / short_side
+    return share if spec.size / share >= short_side else math.nextafter(share, 0)
