@@ -65,6 +65,8 @@ class Views(Section):
     """Side of the main views, in pixels."""
     main_crops: Annotated[Count, Field(le=2)] = 2
     """Main views of each image. It follows the method: some take only 1."""
+    start_size: Side | None = None
+    """Their side in the run's first third. It is about halfway in the second, and then `size`."""
     min_scale: Annotated[Share, Field(gt=0)] = 0.08
     """Least share of the image's area in a crop."""
     flip: Share = 0.5
@@ -96,6 +98,8 @@ class Views(Section):
     """Their side; by default 3/7 of `size`, in steps of 16 above 64 px, and in whole patches."""
     small_min_scale: Annotated[Share, Field(gt=0)] = 0.05
     """Their least area. Their greatest is `min_scale`."""
+    token_drop: Annotated[Share, Field(lt=1)] = 0.0
+    """Share of each view's patches that a ViT student is not given. A teacher sees them all."""
     mean: Annotated[tuple[Number, ...], Field(min_length=1)] | None = None
     """One for each channel; null is the data's, or for photos `model.init`'s or ImageNet's."""
     std: Annotated[tuple[Positive, ...], Field(min_length=1)] | None = None
@@ -129,8 +133,8 @@ class Model(Section):
 
 
 class Optim(Section):
-    name: Literal["sgd", "lars", "adamw"] = "adamw"
-    """The optimizer."""
+    name: Literal["sgd", "lars", "adamw", "muon"] = "adamw"
+    """`muon` is for weight matrices and filters, with AdamW for the rest."""
     lr: Positive = 1e-3
     """The peak learning rate, before `lr_scaling`."""
     lr_scaling: Literal["none", "linear", "sqrt"] = "none"
@@ -140,13 +144,13 @@ class Optim(Section):
     warmup_epochs: NotNegative | None = None
     """Linear warm-up; null is a tenth of the run, and at most 10 epochs."""
     weight_decay: NotNegative = 1e-4
-    """Decoupled for AdamW; added to the gradient for SGD and LARS."""
+    """Decoupled for AdamW and Muon; added to the gradient for SGD and LARS."""
     final_weight_decay: NotNegative | None = None
     """If set, weight decay moves to this along a cosine."""
     decay_1d: bool = False
     """Decay biases and norm parameters too. LARS never does."""
     momentum: Annotated[Share, Field(lt=1)] = 0.9
-    """Momentum of SGD and LARS; AdamW's first beta."""
+    """Momentum of SGD, LARS and Muon; AdamW's first beta."""
     trust: Positive = 0.001
     """LARS's trust coefficient."""
     clip_grad_norm: Annotated[Threshold, Field(gt=0)] | None = None
@@ -280,6 +284,11 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _settings_agree(self) -> "Config":
+        if (start := self.views.start_size or 0) > self.views.size:
+            raise ValueError(
+                f"views.start_size ({start}) must not exceed views.size ({self.views.size}). "
+                "Lower it, or set it to null"
+            )
         if self.views.small_crops and self.views.small_min_scale > self.views.min_scale:
             raise ValueError("views.small_min_scale must not exceed views.min_scale")
         if self.views.main_crops == 1 and (self.views.small_crops or self.data.pairs):

@@ -89,7 +89,7 @@ def open_feed(dataset: Dataset, order: Order, step: Step, world: World) -> Itera
         stand_ins = partial(order.stand_ins, number, usable=usable)
         for place in np.flatnonzero(~usable[dataset.shard_numbers(indices)]):
             indices[place] = next(stand_ins(int(indices[place])))
-        return Plan(indices, seeds, stand_ins=stand_ins)
+        return Plan(indices, seeds, stand_ins=stand_ins, sizes=step.view_sizes(number))
 
     demand = Demand(
         map(plan, steps),

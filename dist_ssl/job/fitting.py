@@ -60,6 +60,8 @@ def fit_chunks(state: State, schedule: Schedule, hardware: Hardware, world: Worl
         say(
             f"Memory may run out, and the system would then end this run with no word. {fit.advice}"
         )
+    elif config.views.start_size:
+        say(f"Memory may run out once the views have grown. {fit.advice}")
     return fit
 
 

@@ -52,6 +52,8 @@ def set_up(
 
     state = world.on_each(build)
     state.spread(world)
+    if len(sides := [str(it[0]) for it in state.network.sizes_by_stage]) > 1:
+        say(f"The main views grow in equal parts of the run: {', '.join(sides)} px.")
     fit = fit_chunks(state, schedule, hardware, world)
     return Setup(order, Step(state, schedule, fit.chunks, hardware), fit)
 

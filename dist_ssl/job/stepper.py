@@ -14,13 +14,14 @@ _SECONDS_TO_END_A_STEP = 5.0
 class Stepper:
     def __init__(self, step: Step, fit: Fit, world: World) -> None:
         self._step, self._fit, self._world = step, fit, world
-        self._is_proven = fit.is_sure
+        self._proven: set[tuple[bool, int]] = set()
         self._lookout = world.lookout()
 
     @property
     def may_be_called_off(self) -> bool:
         """Whether the next step runs beside the votes. A stop then leaves no state to save."""
-        return self._step.compiles_next or not self._is_proven
+        is_proven = self._fit.is_sure or self._step.form_of_next in self._proven
+        return self._step.compiles_next or not is_proven
 
     def __call__(self, batch: Batch) -> Result:
         """A collective."""
@@ -28,8 +29,9 @@ class Stepper:
             return self._take(batch, heeds_stops=True)
         if self._step.compiles_next:
             say("Compiling. With a cold cache, this takes some minutes.")
+        form = self._step.form_of_next
         result = self._world.together(lambda: self._take(batch, heeds_stops=False))
-        self._is_proven = True
+        self._proven.add(form)
         return result
 
     def _take(self, batch: Batch, *, heeds_stops: bool) -> Result:

@@ -21,6 +21,9 @@ def try_steps(config: Config, dataset: Dataset | None, world: World) -> str:
     """The first step warms up and compiles; the second is timed. A collective."""
     check_launch(config, world)
     assert dataset is not None
+    # The last stage is the one that must fit.
+    views = config.views.model_copy(update={"start_size": None})
+    config = config.model_copy(update={"views": views})
     hardware = Hardware(config.train, world.device)
     with hardware.tuned():
         order, step, fit = set_up(config, dataset, None, hardware, world)

@@ -39,6 +39,8 @@ class Plan:
     seeds: np.ndarray  # (N, views)
     # Gives the samples to try in place of a bad one. Without it, a bad one stays, with its fault.
     stand_ins: Callable[[int], Iterator[int]] | None = None
+    # The side of each view, where some are smaller than the cutter's own.
+    sizes: list[int] | None = None
 
 
 @dataclass
@@ -54,6 +56,7 @@ class _Block(NamedTuple):
     slot: int | None
     samples: list[Sample]
     seeds: np.ndarray
+    sizes: list[int] | None
 
 
 @dataclass
@@ -66,9 +69,9 @@ class _Filler:
     def __call__(self, block: _Block) -> tuple[list[About], list[np.ndarray]]:
         count = len(block.samples)
         if self.ring and block.slot is not None:
-            views = self.ring.views(block.slot, count)
+            views = self.ring.views(block.slot, count, block.sizes)
             return _read(self.reader, block.samples, block.seeds, views), []
-        views = list(map(empty_pixels, view_shapes(count, self.reader.cutter)))
+        views = list(map(empty_pixels, view_shapes(count, self.reader.cutter, block.sizes)))
         return _read(self.reader, block.samples, block.seeds, views), views
 
 
@@ -148,7 +151,7 @@ class Loader:
                 future.set_exception(error)
 
     def _empty(self, plan: Plan) -> Batch:
-        shapes = view_shapes(len(plan.indices), self._reader.cutter)
+        shapes = view_shapes(len(plan.indices), self._reader.cutter, plan.sizes)
         return Batch(plan, list(map(self._allocate, shapes)))
 
     def _in_place(self, plan: Plan) -> Batch:
@@ -166,13 +169,14 @@ class Loader:
                 for first in range(0, max(1, len(plan.indices)), ring.images):
                     slot, part = next(slots), slice(first, first + ring.images)
                     sent.append((plan, first, slot))
-                    yield _Block(slot, self.dataset.samples(plan.indices[part]), plan.seeds[part])
+                    samples = self.dataset.samples(plan.indices[part])
+                    yield _Block(slot, samples, plan.seeds[part], plan.sizes)
 
         for abouts, _ in self._workers.map(blocks()):
             plan, first, slot = sent.popleft()
             if first == 0:
                 batch = self._empty(plan)
-            _place(batch, first, ring.views(slot, len(abouts)))
+            _place(batch, first, ring.views(slot, len(abouts), plan.sizes))
             batch.abouts += abouts
             if len(batch.abouts) == len(plan.indices):
                 yield batch
@@ -187,7 +191,7 @@ class Loader:
                 continue
             for index in islice(plan.stand_ins(int(plan.indices[place])), _MOST_STAND_INS):
                 samples = self.dataset.samples(np.array([index]))
-                block = _Block(None, samples, plan.seeds[place : place + 1])
+                block = _Block(None, samples, plan.seeds[place : place + 1], plan.sizes)
                 (([other], views),) = self._workers.map([block])
                 if other.fault is None:
                     break

@@ -20,7 +20,7 @@ from dist_ssl.decoding.images import BadImage, Photo, no_memory_for
 from dist_ssl.errors import UserError
 from dist_ssl.loading.own_data import OwnSample, get_item, plain_label
 from dist_ssl.randomness import Purpose, mix, uniforms
-from dist_ssl.views.geometry import Cutter, Source
+from dist_ssl.views.geometry import Cutter, RandomCrops, Source
 from dist_ssl.views.pixels import OtherFormat
 from dist_ssl.views.user_code import kept_generators
 
@@ -55,7 +55,10 @@ class Reader:
         self, samples: Sequence[Sample], seeds: np.ndarray, pixels: Sequence[np.ndarray]
     ) -> list[About]:
         """Write each sample's views into `pixels`, one `(N, S, S, C)` array for each view."""
-        draws, beat = self.cutter.draws(seeds), self.store.storage.beat
+        cutter = self.cutter
+        if isinstance(cutter, RandomCrops):
+            cutter = cutter.resized([it.shape[1] for it in pixels])
+        draws, beat = cutter.draws(seeds), self.store.storage.beat
         abouts = [About("")] * len(samples)
 
         def cut(place: int, images: list[_Image]) -> None:
@@ -65,7 +68,7 @@ class Reader:
                 # The images of a pair take turns at the views.
                 only = range(turn, len(pixels), len(images))
                 try:
-                    views = self.cutter.cut(source(), draws[place], only)
+                    views = cutter.cut(source(), draws[place], only)
                 except BadImage as reason:
                     fault = f"{name_of(samples[place], about)}: {reason}"
                     abouts[place] = about._replace(fault=fault)

@@ -15,9 +15,9 @@ _BLOCK_IMAGES = 256
 _BLOCK_BYTES = 8 * 2**20
 
 
-def view_shapes(count: int, cutter: Cutter) -> list[tuple[int, ...]]:
-    """Views travel as bytes, whatever their type."""
-    return [(count, size, size, cutter.pixels.pixel_bytes) for size in cutter.sizes]
+def view_shapes(count: int, cutter: Cutter, sizes: list[int] | None) -> list[tuple[int, ...]]:
+    """Views travel as bytes, whatever their type. `sizes` are at most the cutter's own."""
+    return [(count, size, size, cutter.pixels.pixel_bytes) for size in sizes or cutter.sizes]
 
 
 def image_bytes(cutter: Cutter) -> int:
@@ -56,11 +56,11 @@ class Ring:
         self.slots = TASKS_PER_WORKER * workers
         self.shared = SharedBytes(ring_bytes(cutter, share, workers))
 
-    def views(self, slot: int, count: int) -> list[np.ndarray]:
+    def views(self, slot: int, count: int, sizes: list[int] | None) -> list[np.ndarray]:
         """For each view, `(count, S, S, bytes of a pixel)` uint8."""
         views: list[np.ndarray] = []
         start = slot * self.images * image_bytes(self.cutter)
-        for shape in view_shapes(count, self.cutter):
+        for shape in view_shapes(count, self.cutter, sizes):
             views.append(np.ndarray(shape, np.uint8, self.shared.memory, start))
             start += views[-1].nbytes
         return views

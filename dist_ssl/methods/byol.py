@@ -1,5 +1,6 @@
 """BYOL (Grill et al., 2020)."""
 
+from functools import partial
 from typing import ClassVar
 
 from torch import Tensor
@@ -8,10 +9,13 @@ from dist_ssl.config.fields import Share, Width
 from dist_ssl.config.methods import MethodSettings
 from dist_ssl.losses import cosine_sim_loss
 from dist_ssl.methods.base import Clock, Method, Output
+from dist_ssl.methods.small_crops import main_rows, mean_over_queries
 from dist_ssl.models.heads import mlp, per_view
 
 
 class BYOL(Method):
+    takes_small_crops = True
+
     class Settings(MethodSettings):
         views: ClassVar = {
             "jitter": (0.4, 0.4, 0.2, 0.1),
@@ -32,10 +36,11 @@ class BYOL(Method):
         self.teacher_projector = self.follower_of(self.projector)
 
     def forward(self, views: list[Tensor], teacher_views: list[Tensor], clock: Clock) -> Output:
-        projections = per_view(self.projector, views)
-        predictions = per_view(self.predictor, projections.chunk(2))
+        projections, count = per_view(self.projector, views), len(views)
+        predictions = per_view(self.predictor, projections.chunk(count))
         targets = per_view(self.teacher_projector, teacher_views)
-        return Output(cosine_sim_loss(targets, predictions, gather=clock.shares), projections)
+        loss = partial(cosine_sim_loss, targets, gather=clock.shares)
+        return Output(mean_over_queries(loss, predictions, count), main_rows(projections, count))
 
     def levels(self, batch_size: int) -> tuple[float, float]:
         return -1.0, 1.0

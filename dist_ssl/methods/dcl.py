@@ -1,6 +1,7 @@
 """Decoupled contrastive learning (Yeh et al., 2022)."""
 
 import math
+from functools import partial
 
 from torch import Tensor
 
@@ -8,11 +9,13 @@ from dist_ssl.config.fields import Positive
 from dist_ssl.config.methods import MethodSettings
 from dist_ssl.losses import decoupled_contrastive_loss
 from dist_ssl.methods.base import Clock, Method, Output
+from dist_ssl.methods.small_crops import main_rows, mean_over_pairs
 from dist_ssl.models.heads import mlp, per_view
 
 
 class DCL(Method):
     contrastive = True
+    takes_small_crops = True
 
     class Settings(MethodSettings):
         temperature: Positive = 0.1
@@ -24,9 +27,11 @@ class DCL(Method):
         self.temperature = settings.temperature
 
     def forward(self, views: list[Tensor], teacher_views: list[Tensor], clock: Clock) -> Output:
-        projections = per_view(self.projector, views)
-        loss = decoupled_contrastive_loss(projections, self.temperature, gather=clock.shares)
-        return Output(loss, projections)
+        projections, count = per_view(self.projector, views), len(views)
+        loss = partial(
+            decoupled_contrastive_loss, temperature=self.temperature, gather=clock.shares
+        )
+        return Output(mean_over_pairs(loss, projections, count), main_rows(projections, count))
 
     def levels(self, batch_size: int) -> tuple[float, float]:
         collapsed = math.log(2 * batch_size - 2)

@@ -30,6 +30,8 @@ def distillation_losses(student: Tensor, teacher: Tensor) -> Tensor:
 
 
 class Prototypes(nn.Linear):
+    is_table = True
+
     def forward(self, input: Tensor) -> Tensor:
         """`(N, C)` to `(N, K)` cosines."""
         return widen(F.linear(unit_rows(input), self.vectors()))

@@ -1,6 +1,7 @@
 """MoCo v3 (Chen, Xie and He, 2021)."""
 
 import math
+from functools import partial
 from typing import Annotated, ClassVar
 
 from pydantic import Field
@@ -10,11 +11,13 @@ from dist_ssl.config.fields import Count, Positive
 from dist_ssl.losses import query_key_loss
 from dist_ssl.methods.base import Clock, Method, Output
 from dist_ssl.methods.byol import BYOL
+from dist_ssl.methods.small_crops import main_rows, mean_over_queries
 from dist_ssl.models.heads import mlp, per_view
 
 
 class MoCoV3(Method):
     contrastive = True
+    takes_small_crops = True
 
     class Settings(BYOL.Settings):
         views: ClassVar = {**BYOL.Settings.views, "min_scale": 0.2}
@@ -35,11 +38,12 @@ class MoCoV3(Method):
         self.scale = 4 * settings.temperature
 
     def forward(self, views: list[Tensor], teacher_views: list[Tensor], clock: Clock) -> Output:
-        projections = per_view(self.projector, views)
-        queries = per_view(self.predictor, projections.chunk(2))
+        projections, count = per_view(self.projector, views), len(views)
+        queries = per_view(self.predictor, projections.chunk(count))
         keys = per_view(self.teacher_projector, teacher_views)
-        loss = query_key_loss(queries, keys, self.temperature, gather=clock.shares)
-        return Output(self.scale * loss, projections)
+        loss = partial(query_key_loss, keys=keys, temperature=self.temperature, gather=clock.shares)
+        mean = mean_over_queries(loss, queries, count)
+        return Output(self.scale * mean, main_rows(projections, count))
 
     def levels(self, batch_size: int) -> tuple[float, float]:
         best = math.log1p((batch_size - 1) * math.exp(-1 / self.temperature))

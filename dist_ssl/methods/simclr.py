@@ -1,6 +1,7 @@
 """SimCLR (Chen et al., 2020)."""
 
 import math
+from functools import partial
 
 from torch import Tensor, nn
 
@@ -8,11 +9,13 @@ from dist_ssl.config.fields import NotNegative, Positive
 from dist_ssl.config.methods import MethodSettings
 from dist_ssl.losses import contrastive_loss, contrastive_loss_best_worst
 from dist_ssl.methods.base import Clock, Method, Output
+from dist_ssl.methods.small_crops import main_rows, mean_over_pairs
 from dist_ssl.models.heads import mlp, per_view
 
 
 class SimCLR(Method):
     contrastive = True
+    takes_small_crops = True
 
     class Settings(MethodSettings):
         temperature: Positive = 0.1
@@ -30,11 +33,14 @@ class SimCLR(Method):
         return mlp(feature_dim, settings.hidden_dim, settings.out_dim, output="norm")
 
     def forward(self, views: list[Tensor], teacher_views: list[Tensor], clock: Clock) -> Output:
-        projections = per_view(self.projector, views)
-        loss = contrastive_loss(
-            projections, self.temperature, gather=clock.shares, focal_gamma=self.focal_gamma
+        projections, count = per_view(self.projector, views), len(views)
+        loss = partial(
+            contrastive_loss,
+            temperature=self.temperature,
+            gather=clock.shares,
+            focal_gamma=self.focal_gamma,
         )
-        return Output(loss, projections)
+        return Output(mean_over_pairs(loss, projections, count), main_rows(projections, count))
 
     def levels(self, batch_size: int) -> tuple[float, float]:
         best, worst = (

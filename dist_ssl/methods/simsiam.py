@@ -1,5 +1,6 @@
 """SimSiam (Chen and He, 2021)."""
 
+from functools import partial
 from typing import ClassVar
 
 from torch import Tensor
@@ -8,10 +9,13 @@ from dist_ssl.config.fields import Width
 from dist_ssl.config.methods import MethodSettings
 from dist_ssl.losses import cosine_sim_loss
 from dist_ssl.methods.base import Clock, Method, Output
+from dist_ssl.methods.small_crops import main_rows, mean_over_queries
 from dist_ssl.models.heads import mlp, per_view
 
 
 class SimSiam(Method):
+    takes_small_crops = True
+
     class Settings(MethodSettings):
         views: ClassVar = {"min_scale": 0.2, "jitter": (0.4, 0.4, 0.4, 0.1)}
 
@@ -24,9 +28,11 @@ class SimSiam(Method):
         self.predictor = mlp(out_dim, max(1, out_dim // 4), out_dim, output="bias")
 
     def forward(self, views: list[Tensor], teacher_views: list[Tensor], clock: Clock) -> Output:
-        projections = per_view(self.projector, views)
-        predictions = per_view(self.predictor, projections.chunk(2))
-        return Output(cosine_sim_loss(projections, predictions, gather=clock.shares), projections)
+        projections, count = per_view(self.projector, views), len(views)
+        predictions = per_view(self.predictor, projections.chunk(count))
+        targets = main_rows(projections, count)
+        loss = partial(cosine_sim_loss, targets, gather=clock.shares)
+        return Output(mean_over_queries(loss, predictions, count), targets)
 
     def levels(self, batch_size: int) -> tuple[float, float]:
         return -1.0, 1.0

@@ -1,9 +1,11 @@
 """One interface over torchvision's, timm's and users' backbones, as a method calls them."""
 
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,13 +15,14 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from dist_ssl.compiling import fused
 from dist_ssl.distributed.batch_norm import Pass, spread_batch_norm
 from dist_ssl.distributed.normalising import Rows
+from dist_ssl.errors import UserError
 from dist_ssl.models.blocks import block_depths
 from dist_ssl.models.draws import KeyedDraws, draw_depth_per_sample, keyed_uniform
 from dist_ssl.models.habits import Habits
 from dist_ssl.models.tiny_maps import shorten_tiny_convolutions
 from dist_ssl.models.tokens import Features, Mask, Reader, pooled_only, token_reader
 
-_TEACHERS_KEYS, _METHODS_KEYS = 0x5BD1E995, 0x1B873593
+_TEACHERS_KEYS, _METHODS_KEYS, _PATCHES_KEYS = 0x5BD1E995, 0x1B873593, 0x2C1B3C6D
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,7 @@ class Backbone:
     sample. Its weights keep their names.
 
     Without `keys_draws`, as in a run that began in format version 1, dropout takes the generator.
+    `token_drop` is the share of its patches that a plain ViT is not given.
     """
 
     def __init__(
@@ -75,7 +79,9 @@ class Backbone:
         *,
         keys_draws: bool = True,
         is_teacher: bool = False,
+        token_drop: float = 0.0,
     ) -> None:
+        self._token_drop = token_drop
         self.module, self.is_teacher, self.is_frozen = module, is_teacher, is_teacher
         self._seed, self._current = seed, Pass()
         # One column of draws cannot serve two branches. There, the stock layer's draws are keyed.
@@ -122,6 +128,12 @@ class Backbone:
         `keep` is `(V * N, K)`: the only patches that a ViT is given. With it or `mask`, or on
         request, the result has tokens.
         """
+        if self._token_drop:
+            if tokens or keep is not None or mask is not None:
+                raise UserError(
+                    "This method works on the student's patches itself. Set views.token_drop=0."
+                )
+            keep = self._kept_patches(crops)
         hides = keep is not None or mask is not None
         read = token_reader(self.module, hides_patches=hides) if tokens or hides else pooled_only
         with torch.no_grad() if self.is_frozen else nullcontext():
@@ -133,6 +145,12 @@ class Backbone:
                 pooled = self._pass(read, crops.views(view, view + 1, max(1, count))).pooled
                 parts.append(F.pad(pooled, (0, 0, 0, each - len(pooled))))
             return Features(torch.cat(parts))
+
+    def _kept_patches(self, crops: Crops) -> Tensor:
+        embedding: Any = self.module.patch_embed
+        patches = math.prod(embedding.dynamic_feat_size(crops.images.shape[2:]))
+        kept = max(1, round(patches * (1 - self._token_drop)))
+        return _random_places(crops.keys ^ _PATCHES_KEYS, patches, kept)
 
     def _pass(
         self, read: Reader, crops: Crops, keep: Tensor | None = None, mask: Mask | None = None
@@ -150,6 +168,12 @@ class Backbone:
 
     def _enter(self, rows: Rows, depth_draws: Tensor | None, _: Tensor | None = None) -> None:
         self._current.rows, self._current.depth_draws = rows, depth_draws
+
+
+@fused
+def _random_places(keys: Tensor, places: int, count: int) -> Tensor:
+    """`(N,)` keys to `(N, count)`. The sort is stable, since draws can tie."""
+    return keyed_uniform(keys, 0, places).argsort(dim=1, stable=True)[:, :count]
 
 
 @fused

@@ -1,5 +1,6 @@
 """A backbone's features for each patch or place, beside its pooled ones."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -25,10 +26,20 @@ class Mask(NamedTuple):
 Reader = Callable[[Any, Tensor, Tensor | None, Mask | None], Features]
 
 
-def token_reader(module: nn.Module, *, hides_patches: bool) -> Reader:
+def is_plain_vit(module: nn.Module) -> bool:
     # By name, so that a backbone which is not timm's does not import it.
     owner = getattr(getattr(module, "forward_features", None), "__qualname__", "")
-    if owner == "VisionTransformer.forward_features":
+    return owner == "VisionTransformer.forward_features"
+
+
+def patch_side(module: nn.Module) -> int | None:
+    """The least side of a square that holds whole patches; None if the backbone has none."""
+    patch = getattr(getattr(module, "patch_embed", None), "patch_size", None)
+    return math.lcm(*patch) if isinstance(patch, tuple) else None
+
+
+def token_reader(module: nn.Module, *, hides_patches: bool) -> Reader:
+    if is_plain_vit(module):
         return _of_vit
     if hides_patches:
         raise UserError("This method hides patches, so model.backbone must be a plain timm ViT.")

@@ -28,10 +28,8 @@ class Inputs:
         self.format, self._parameters = spec.pixels, parameter_count(spec.pixels)
         normalise = Normalise(spec.mean, spec.std, hardware.device, hardware.dtype, spec.pixels)
         self.augment = Augment(views, normalise)
-        numbers = range(len(views.sizes))
-        self._by_size = [list(alike) for _, alike in groupby(numbers, views.sizes.__getitem__)]
         # (chunks, views, length): each row's place among the draws of all views, and its presence.
-        firsts = np.array(numbers)[:, None, None] * chunks.rows.shape[1]
+        firsts = np.arange(len(views.sizes))[:, None, None] * chunks.rows.shape[1]
         self._places, self._present = (
             torch.from_numpy(it.swapaxes(0, 1).copy()).to(hardware.device)
             for it in (chunks.places + firsts, chunks.present)
@@ -40,6 +38,8 @@ class Inputs:
     def of(self, batch: Batch, step: int) -> Callable[[int], Chunk]:
         """Send the batch's draws to the device. The result sends and augments one chunk."""
         floats, wholes = map(self.hardware.upload, self._draws(batch))
+        sizes = [it.shape[1] for it in batch.pixels]
+        by_size = [list(alike) for _, alike in groupby(range(len(sizes)), sizes.__getitem__)]
 
         def crops(views: list[int], number: int) -> Crops:
             part, chunks = slice(views[0], views[-1] + 1), self.chunks
@@ -55,7 +55,7 @@ class Inputs:
             samples, labels, keys = wholes[:, places]
             return Crops(images, samples, labels, keys, own[:, self._parameters :], rows, seeds)
 
-        return lambda number: Chunk([crops(views, number) for views in self._by_size])
+        return lambda number: Chunk([crops(views, number) for views in by_size])
 
     def _draws(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """`(views * share, n)` for colour and depth; `(3, views * share)` samples, labels, keys."""

@@ -17,8 +17,10 @@ from dist_ssl.models.backbones import BackboneSpec, build_backbone, feature_widt
 from dist_ssl.models.first_layer import keep_input_precision
 from dist_ssl.models.habits import observe
 from dist_ssl.models.heads import fuse_heads
+from dist_ssl.models.tokens import is_plain_vit, patch_side
 from dist_ssl.models.weights import Weights
 from dist_ssl.runs import checkpoints
+from dist_ssl.views.growth import sizes_by_stage
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,9 @@ class Network(nn.Module):
     def __init__(self, config: Config, blueprint: Blueprint, hardware: Hardware) -> None:
         super().__init__()
         hardware.seed(config.seed)
-        sizes, name = config.views.sizes, blueprint.spec.name
         self.backbone = _backbone(config, blueprint)
+        self.sizes_by_stage = sizes_by_stage(config.views, patch_side(self.backbone))
+        sizes, name = [size for it in self.sizes_by_stage for size in it], blueprint.spec.name
         channels = blueprint.spec.pixels.channels
         width = feature_width(self.backbone, name, sizes, channels)
         self.method = _method(config, width, blueprint.began_in)
@@ -57,6 +60,7 @@ class Network(nn.Module):
                 hardware.seed,
                 keys_draws=blueprint.began_in > 1,
                 is_teacher=module is self.teacher,
+                token_drop=config.views.token_drop * (module is self.backbone),
             )
             for module in (self.backbone, self.teacher)
         )
@@ -93,7 +97,8 @@ class Network(nn.Module):
 
 def _backbone(config: Config, blueprint: Blueprint) -> nn.Module:
     if blueprint.module is None:
-        backbone = build_backbone(blueprint.spec, several_sizes=len(set(config.views.sizes)) > 1)
+        sizes = {*config.views.sizes, config.views.start_size or config.views.size}
+        backbone = build_backbone(blueprint.spec, several_sizes=len(sizes) > 1)
     else:
         backbone = copy.deepcopy(blueprint.module).to("cpu", torch.float32).train()
     if blueprint.weights:
@@ -101,6 +106,11 @@ def _backbone(config: Config, blueprint: Blueprint) -> nn.Module:
         blueprint.weights.load_into(backbone, origin, config.model.init_prefix, channels)
     if not blueprint.spec.pixels.photos:
         keep_input_precision(backbone, blueprint.spec.pixels.channels)
+    if config.views.token_drop and not is_plain_vit(backbone):
+        raise UserError(
+            f"views.token_drop needs a plain timm ViT, which {blueprint.spec.name} is not. "
+            "Set it to 0."
+        )
     if config.model.freeze_patch_embedding:
         if not isinstance(embedding := getattr(backbone, "patch_embed", None), nn.Module):
             name = blueprint.spec.name

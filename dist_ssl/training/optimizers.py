@@ -1,14 +1,16 @@
-"""SGD, LARS and AdamW over groups of parameters that share a learning rate and a decay."""
+"""The optimizers, over groups of parameters that share a learning rate and a decay."""
 
 import re
 import statistics
 from collections import defaultdict
+from collections.abc import Container
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from dist_ssl.config.schema import Optim
+from dist_ssl.training.muon import Muon
 
 
 class LARS(torch.optim.Optimizer):
@@ -85,9 +87,16 @@ def typical_weight(backbone: nn.Module) -> float:
 
 
 def build_optimizer(
-    blocks: list[list[nn.Parameter]], method: nn.Module, settings: Optim
+    blocks: list[list[nn.Parameter]],
+    method: nn.Module,
+    settings: Optim,
+    matrices: Container[Tensor] = (),
+    dtype: torch.dtype = torch.float32,
 ) -> torch.optim.Optimizer:
-    """Each group has a `head` (None for the backbone), an `lr_scale`, and whether it `decays`."""
+    """Each group has a `head` (None for the backbone), an `lr_scale`, and whether it `decays`.
+
+    Muon orthogonalises the updates of `matrices`, in `dtype`.
+    """
     places: list[tuple[str | None, float, nn.Parameter]] = [
         (None, settings.layer_decay**depth, parameter)
         for depth, block in enumerate(reversed(blocks))
@@ -97,11 +106,21 @@ def build_optimizer(
     members = defaultdict(list)
     for head, scale, parameter in places:
         if parameter.requires_grad:
-            members[head, scale, settings.decay_1d or parameter.dim() > 1].append(parameter)
+            decays = settings.decay_1d or parameter.dim() > 1
+            orthogonal = settings.name == "muon" and parameter in matrices
+            members[head, scale, decays, orthogonal].append(parameter)
     groups = [
-        {"params": parameters, "head": head, "lr_scale": scale, "decays": decays}
-        for (head, scale, decays), parameters in members.items()
+        {
+            "params": them,
+            "head": head,
+            "lr_scale": scale,
+            "decays": decays,
+            "orthogonal": orthogonal,
+        }
+        for (head, scale, decays, orthogonal), them in members.items()
     ]
+    if settings.name == "muon":
+        return Muon(groups, settings.lr, settings.momentum, dtype)
     if settings.name == "lars":
         return LARS(groups, settings.lr, settings.momentum, trust=settings.trust)
     if settings.name == "sgd":

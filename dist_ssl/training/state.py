@@ -16,6 +16,7 @@ from dist_ssl.errors import Failure, UserError
 from dist_ssl.models.weights import host_copy
 from dist_ssl.runs import checkpoints
 from dist_ssl.runs.checkpoints import Checkpoint
+from dist_ssl.training.muon import weight_matrices
 from dist_ssl.training.network import Blueprint, Network
 from dist_ssl.training.optimizers import blocks_of_version_1, build_optimizer, typical_weight
 
@@ -58,7 +59,10 @@ class State:
             if is_first_format
             else network.adapted.student.blocks()
         )
-        self.optimizer = build_optimizer(blocks, network.method, config.optim)
+        dtype = torch.bfloat16 if hardware.precision == "bf16" else hardware.dtype
+        self.optimizer = build_optimizer(
+            blocks, network.method, config.optim, weight_matrices(network), dtype
+        )
         # Of the starting weights, so it is saved. None without `optim.relative_lr`.
         self.weight_size = typical_weight(network.backbone) if self._is_relative else None
         self.step = 0

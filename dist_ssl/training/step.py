@@ -37,7 +37,7 @@ class Step:
     ) -> None:
         self.state, self.schedule, self.chunks, self.hardware = state, schedule, chunks, hardware
         self.compiler = Compiler() if hardware.compiles else None
-        self._compiled_for: set[bool] = set()
+        self._compiled_for: set[tuple[bool, int]] = set()
         network = state.network
         self._inputs = Inputs(state, chunks, hardware)
         self._buffers = Buffers(network)
@@ -50,16 +50,26 @@ class Step:
         self._followers: list[Tensor] = [it for pair in followers for it in pair[0].parameters()]
         self._leaders: list[Tensor] = [it for pair in followers for it in pair[1].parameters()]
 
+    def view_sizes(self, step: int) -> list[int]:
+        """The side of each view in the batch that follows `step`."""
+        stages = self.state.network.sizes_by_stage
+        return stages[self.schedule.stage(step, len(stages))]
+
+    @property
+    def form_of_next(self) -> tuple[bool, int]:
+        """Steps of one form run the same graphs, and need the same memory."""
+        step = self.state.step
+        return self.schedule.backbone_is_frozen(step), self.view_sizes(step)[0]
+
     @property
     def compiles_next(self) -> bool:
-        frozen = self.schedule.backbone_is_frozen(self.state.step)
-        return self.compiler is not None and frozen not in self._compiled_for
+        return self.compiler is not None and self.form_of_next not in self._compiled_for
 
     def __call__(self, batch: Batch, between_passes: Callable[[], None] = lambda: None) -> Result:
         """`between_passes` may raise, to drop a long step. A dropped step changes nothing."""
         state, network = self.state, self.state.network
         clock = self.schedule.clock(state.step, self.chunks.shares)
-        frozen = self.schedule.backbone_is_frozen(state.step)
+        frozen, _ = form = self.form_of_next
         network.set_mode(frozen=frozen)
         state.optimizer.zero_grad()
         chunk_of = self._inputs.of(batch, state.step)
@@ -84,7 +94,7 @@ class Step:
         is_new_fault = ~(loss + grad_norm).isfinite() & (state.diverged_at == 0)
         state.diverged_at.masked_fill_(is_new_fault, state.step)
         state.is_whole = True
-        self._compiled_for.add(frozen)
+        self._compiled_for.add(form)
         return Result(loss, grad_norm, projections)
 
     @torch.no_grad()

@@ -1,5 +1,6 @@
 """Crops, flips and turns of one image. Images and views are `(H, W, C)`, of the run's type."""
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -135,6 +136,12 @@ class RandomCrops:
         self.scales = [(views.min_scale, 1.0)] * views.main_crops + [small] * views.small_crops
         for_photos = _resize_with_torch if views.size > _LARGEST_SIZE_FOR_PILLOW else _resize
         self._resize = for_photos if pixels.photos else _resize_deep
+
+    def resized(self, sizes: list[int]) -> "RandomCrops":
+        """The same boxes, cut to views of other sides."""
+        other = copy.copy(self)
+        other.sizes = sizes
+        return other
 
     def draws(self, seeds: np.ndarray) -> list[Any]:
         draws = uniforms(seeds.ravel(), Purpose.CROP, 5 + 2 * _TRIES)

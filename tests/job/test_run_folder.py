@@ -160,7 +160,7 @@ def test_a_newer_format_is_refused_and_kept(tmp_path, shards):
         ("data.train=null", "data.train is not set"),
         ("data.skip_shards=[typo.tar]", "no shard typo.tar"),
         ("model.backbone=resnet19", "resnet18"),
-        ("views.small_crops=2", "takes two views"),
+        ("views.token_drop=0.5", "needs a plain timm ViT"),
         ("eval.train=/nowhere", "eval.train: /nowhere does not exist"),
     ],
 )

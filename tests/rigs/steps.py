@@ -36,7 +36,7 @@ def bare_step(world, *settings, config=TINY):
 
 def random_batch(step):
     """This rank's share of a batch that is the same on any layout."""
-    generator, sizes = np.random.default_rng(step.state.step), step.state.config.views.sizes
+    generator, sizes = np.random.default_rng(step.state.step), step.view_sizes(step.state.step)
     count, own = step.chunks.shares.total, step.chunks.shares.own
     seeds = generator.integers(0, 2**62, (count, len(sizes)))
     pixels = [generator.integers(0, 256, (count, it, it, 3), np.uint8) for it in sizes]

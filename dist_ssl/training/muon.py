@@ -1,0 +1,127 @@
+"""Muon (Jordan et al., 2024): each weight matrix steps along its orthogonalised momentum."""
+
+import heapq
+import math
+from collections import defaultdict
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from dist_ssl.distributed.collectives import groups, world_size
+
+_QUINTIC, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
+_LEAST_NORM = 1e-7
+# The root mean square of a usual AdamW update (Liu et al., 2025), so that one rate serves both.
+_SIZE_OF_UPDATE = 0.2
+
+Shape = tuple[int, int]
+
+
+def weight_matrices(network: nn.Module) -> set[Tensor]:
+    """Those of linear layers and convolutions. In a depthwise filter, and in a layer that says it
+    `is_table`, each row stands alone, as in an embedding.
+    """
+    found: set[Tensor] = set()
+    for layer in network.modules():
+        maps = isinstance(layer, nn.Linear | nn.MultiheadAttention | nn.modules.conv._ConvNd)
+        is_depthwise = 1 < getattr(layer, "groups", 1) == getattr(layer, "in_channels", None)
+        if maps and not (is_depthwise or getattr(layer, "is_table", False)):
+            found |= {it for it in layer.parameters(recurse=False) if it.dim() > 1 and len(it) > 1}
+    return found
+
+
+def orthogonalised(matrices: Tensor) -> Tensor:
+    """`(n, rows, columns)` to the same, with all but the least singular values brought near 1."""
+    is_tall = matrices.shape[1] > matrices.shape[2]
+    wide = matrices.mT if is_tall else matrices
+    wide = wide / torch.linalg.vector_norm(wide, dim=(1, 2), keepdim=True).clamp(min=_LEAST_NORM)
+    linear, cubic, quintic = _QUINTIC
+    for _ in range(_ITERATIONS):
+        gram = wide @ wide.mT
+        wide = wide.baddbmm(gram.baddbmm(gram, gram, beta=cubic, alpha=quintic), wide, beta=linear)
+    return wide.mT if is_tall else wide
+
+
+@cache
+def share_out(shapes: tuple[Shape, ...], ranks: int) -> list[int]:
+    """A rank for each matrix: the costliest first, each to the rank that has least to do."""
+    costs = [min(it) ** 2 * (2 * max(it) + min(it)) for it in shapes]
+    loads, owners = [(0, rank) for rank in range(min(ranks, len(shapes)))], [0] * len(shapes)
+    for number in sorted(range(len(shapes)), key=lambda it: -costs[it]):
+        load, owners[number] = loads[0]
+        heapq.heapreplace(loads, (load + costs[number], owners[number]))
+    return owners
+
+
+class Muon(torch.optim.Optimizer):
+    """For the groups that are `orthogonal`, with Nesterov momentum; the others get AdamW.
+
+    Each rank orthogonalises only its share of the matrices, in `dtype`, so a step is a collective.
+    That also keeps the ranks' weights equal where their machines round a product differently.
+    """
+
+    def __init__(
+        self, params: list[dict[str, Any]], lr: float, momentum: float, dtype: torch.dtype
+    ) -> None:
+        super().__init__(params, {"lr": lr, "weight_decay": 0.0})
+        self.momentum, self.dtype = momentum, dtype
+        others = [it for it in self.param_groups if not it["orthogonal"]] or [{"params": []}]
+        fused = not self.param_groups[0]["params"][0].is_meta
+        self._adamw = torch.optim.AdamW(others, lr, betas=(momentum, 0.999), fused=fused)
+        self._adamw.state = self.state
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        self._adamw.step()
+        used = [
+            (group, weights)
+            for group in self.param_groups
+            if group["orthogonal"]
+            and (weights := [it for it in group["params"] if it.grad is not None])
+        ]
+        if not used:
+            return
+        updates = iter(self._updates([it for _, weights in used for it in weights]))
+        for group, weights in used:
+            torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+            torch._foreach_add_(weights, [next(updates) for _ in weights], alpha=-group["lr"])
+
+    def _updates(self, weights: list[Any]) -> list[Tensor]:
+        """Move the momenta on. Return an update in the shape of each weight."""
+        for weight in weights:
+            if not self.state[weight]:
+                self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+        momenta = [self.state[it]["momentum_buffer"] for it in weights]
+        torch._foreach_lerp_(momenta, [it.grad for it in weights], 1 - self.momentum)
+        shapes = tuple((len(it), it.numel() // len(it)) for it in weights)
+        counts = [it.numel() for it in weights]
+        counts.append(sum(counts) % 2)  # The sum below needs an even length.
+        flat = weights[0].new_zeros(sum(counts), dtype=self.dtype)
+        parts = flat.split(counts)
+        for shape, numbers in _own_by_shape(shapes).items():
+            ahead = [weights[it].grad.lerp(momenta[it], self.momentum) for it in numbers]
+            # Filters are kept channels last, and the order of the columns does not matter.
+            stack = torch.stack([it.movedim(1, -1).reshape(shape) for it in ahead])
+            done = orthogonalised(stack.to(self.dtype)) * (_SIZE_OF_UPDATE * math.sqrt(max(shape)))
+            torch._foreach_copy_([parts[it].view(shape) for it in numbers], done.unbind())
+        if world_size() > 1:
+            # All but one rank add zeros, so a sum of the bits is exact. A gather would have to pad
+            # each rank's part to the largest matrix.
+            dist.all_reduce(flat.view(torch.int32), group=groups.device)
+        parts = flat.to(weights[0].dtype).split(counts)
+        return [
+            part.view(weight.movedim(1, -1).shape).movedim(-1, 1)
+            for part, weight in zip(parts, weights, strict=False)
+        ]
+
+
+def _own_by_shape(shapes: tuple[Shape, ...]) -> dict[Shape, list[int]]:
+    """The numbers of this rank's matrices. Those of one shape share their launches."""
+    rank, own = dist.get_rank() if world_size() > 1 else 0, defaultdict(list)
+    for number, owner in enumerate(share_out(shapes, world_size())):
+        if owner == rank:
+            own[shapes[number]].append(number)
+    return own
