@@ -112,12 +112,13 @@ def test_no_file_holds_a_secret(tmp_path, shards):
     texts = [key for key in KEYS if key not in unplanted and takes(key, URLS[0])]
     assert {"wandb.name", "data.train", "eval.label_field"} < set(texts)
     secrets, said = [f"Zq{draws.getrandbits(64):x}" for _ in range(2)], ""
+    forms = {key: draws.choice(URLS) for key in texts}
     with FileServer(shards) as server:
         for stop, secret in zip((2, 3), secrets, strict=True):
             server.token = f"o%27{secret}"
             host = server.url.replace("//", f"//me:{secret}@")
             data = f"{host}/{min(shards.glob('*.tar')).name}?token=o%27{secret}"
-            planted = {key: draws.choice(URLS).format(secret) for key in texts}
+            planted = {key: form.format(secret) for key, form in forms.items()}
             planted |= dict.fromkeys(["data.train", "eval.train", "eval.test"], data)
             # W&B allows no URL here. A resume may not change the last.
             planted |= dict.fromkeys(["wandb.project", "wandb.entity"], f"hf_token={secret}")
