@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
-from itertools import chain, repeat
+from itertools import count, repeat
 
 import torch
 from torch import Tensor, nn
@@ -79,21 +79,27 @@ def _time(world: World, name: str, work: Work, layout: Layout) -> float:
     return work.steps * work.batch / (ends[work.warmup + work.steps - 1] - ends[work.warmup - 1])
 
 
-def _lightly(world: World, work: Work, layout: Layout) -> None:
-    """As lightly's own PyTorch example has it, with the loader settings that help it."""
+def lightly_parts(
+    world: World, work: Work, layout: Layout, **views: float
+) -> tuple[nn.Module, Callable[[list[Tensor]], Tensor], Iterator[list[Tensor]]]:
+    """Model, loss and endless batches, as lightly's own PyTorch example has them, with the loader
+    settings that help it. `views` are arguments of its transform.
+    """
     from lightly.data import LightlyDataset
     from lightly.loss import NTXentLoss
     from lightly.models.modules import SimCLRProjectionHead
     from lightly.transforms import SimCLRTransform
 
-    transform = SimCLRTransform(work.size, gaussian_blur=work.blur)
+    transform = SimCLRTransform(work.size, gaussian_blur=work.blur, **views)
     dataset = LightlyDataset(str(work.images.folder), transform)
+    sampler = DistributedSampler(dataset, world.size, world.rank)
     loader = DataLoader(
         dataset,
         work.batch // world.size,
-        sampler=DistributedSampler(dataset, world.size, world.rank),
+        sampler=sampler,
         drop_last=True,
         num_workers=layout.workers,
+        persistent_workers=bool(layout.workers),
         pin_memory=world.device.type == "cuda",
         multiprocessing_context="fork" if layout.workers else None,
     )
@@ -104,7 +110,16 @@ def _lightly(world: World, work: Work, layout: Layout) -> None:
         options = {"non_blocking": True, "memory_format": torch.channels_last}
         return criterion(*(model(view.to(world.device, **options)) for view in views))
 
-    _loop(world, work, model, loss, (views for views, *_ in chain.from_iterable(repeat(loader))))
+    def batches() -> Iterator[list[Tensor]]:
+        for epoch in count():
+            sampler.set_epoch(epoch)
+            yield from (views for views, *_ in loader)
+
+    return model, loss, batches()
+
+
+def _lightly(world: World, work: Work, layout: Layout) -> None:
+    _loop(world, work, *lightly_parts(world, work, layout))
 
 
 def _lightly_train(world: World, work: Work, layout: Layout) -> None:

@@ -55,14 +55,19 @@ def run_demo(folder: Path) -> str:
     )
 
 
-def _pack_sample(split: str, out: Path) -> None:
+def write_sample(split: str, folder: Path) -> None:
+    """The `train` or `test` images, as PNG files in class folders."""
     sample = np.load(Path(__file__).with_name("fashion-mnist.npz"))
     pairs = zip(sample[f"{split}_images"], sample[f"{split}_labels"], strict=True)
+    for number, (pixels, label) in enumerate(pairs):
+        path = folder / _CLASSES[label] / f"{number:04d}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(path)
+
+
+def _pack_sample(split: str, out: Path) -> None:
     with tempfile.TemporaryDirectory() as images:
-        for number, (pixels, label) in enumerate(pairs):
-            path = Path(images, _CLASSES[label], f"{number:04d}.png")
-            path.parent.mkdir(exist_ok=True)
-            Image.fromarray(pixels).save(path)
+        write_sample(split, Path(images))
         pack(Path(images), out, shard_size=1000, max_side=None)
 
 

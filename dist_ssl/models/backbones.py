@@ -192,8 +192,8 @@ def feature_width(backbone: nn.Module, name: str, sizes: list[int], channels: in
                     "takes with data.bands, as in data.bands=[0,0,0] for grey images."
                 ) from None
             raise UserError(
-                f"{name} cannot take views of {size} px: {error} Set views.size, views.small_size "
-                "or views.small_crops to suit it, or check model.args."
+                f"{name} cannot take views of {size} px: {error} Set views.size, views.start_size, "
+                "views.small_size or views.small_crops to suit it, or check model.args."
             ) from None
         if not isinstance(features, torch.Tensor) or features.dim() != 2:
             raise UserError(f"model.backbone: {name} must return one (N, D) tensor of features.")
