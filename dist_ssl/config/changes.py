@@ -14,6 +14,7 @@ _FREE = (
     "eval.",
     "log.",
     "wandb.",
+    "method.teacher_cache",
     "train.stop_at_step",
     "train.timeout",
     "train.compile",

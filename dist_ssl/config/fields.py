@@ -115,6 +115,12 @@ def on_a_disk(location: str) -> str:
     return absolute(location)
 
 
+def _name_or_path(model: str) -> str:
+    """A path that exists wins over a pretrained model's name."""
+    is_name = re.fullmatch(r"(timm|facebook|microsoft)/[^/]+", model) and not os.path.lexists(model)
+    return model if is_name else on_a_disk(model)
+
+
 def _not_huge(value: float) -> float:
     if abs(value) > _LARGEST:
         raise ValueError(f"it must be at most {_LARGEST:g} in size")
@@ -170,6 +176,7 @@ ValueRange = Annotated[
 ]
 Location = Annotated[str, AfterValidator(absolute)]
 LocalPath = Annotated[str, AfterValidator(on_a_disk)]
+AnyModel = Annotated[str, AfterValidator(_name_or_path)]
 Function = Annotated[
     str | Callable[..., Any],
     PlainValidator(_function),

@@ -30,6 +30,8 @@ def check_new_run(config: Config) -> None:
     """For a run that has no checkpoint to go by."""
     model, scored = config.model, config.eval
     paths = {"model.init": [model.init] if model.init != "pretrained" else None}
+    if os.path.isabs(teacher := getattr(config.method, "teacher", "")):
+        paths["method.teacher"] = [teacher]
     if scored.every_epochs and (scored.train or scored.test):
         check_has_bank(scored)
         paths |= {"eval.train": [*(scored.train or ())], "eval.test": [*(scored.test or ())]}

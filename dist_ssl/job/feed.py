@@ -1,7 +1,7 @@
 """This rank's share of each training batch, and the ranks' agreement to take the step."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from functools import partial
@@ -76,9 +76,19 @@ class Feed:
 
 
 @contextmanager
-def open_feed(dataset: Dataset, order: Order, step: Step, world: World) -> Iterator[Feed]:
-    """A collective."""
+def open_feed(
+    dataset: Dataset,
+    order: Order,
+    step: Step,
+    world: World,
+    stored: Callable[[np.ndarray], np.ndarray] | None = None,
+) -> Iterator[Feed]:
+    """`stored` gives a teacher's features by sample. Steps that are run only to be measured
+    leave it out, and get made-up ones. A collective.
+    """
     state, config = step.state, step.state.config
+    if (teacher := state.network.frozen_teacher) and not teacher.sees_each_view:
+        stored = stored or teacher.made_up_rows
     steps = range(state.step, step.schedule.last_step)
     positions = world.share(order.batch_size)
     usable = np.array([bool(it.count) and not it.skipped for it in dataset.shards])
@@ -89,7 +99,8 @@ def open_feed(dataset: Dataset, order: Order, step: Step, world: World) -> Itera
         stand_ins = partial(order.stand_ins, number, usable=usable)
         for place in np.flatnonzero(~usable[dataset.shard_numbers(indices)]):
             indices[place] = next(stand_ins(int(indices[place])))
-        return Plan(indices, seeds, stand_ins=stand_ins, sizes=step.view_sizes(number))
+        sizes = state.network.cut_sizes(step.view_sizes(number))
+        return Plan(indices, seeds, stand_ins=stand_ins, sizes=sizes, stored=stored)
 
     demand = Demand(
         map(plan, steps),
@@ -98,10 +109,11 @@ def open_feed(dataset: Dataset, order: Order, step: Step, world: World) -> Itera
         lanes=_lanes_of_node(order, world),
     )
     transform = world.on_each(lambda: resolve_transform(config.views.transform))
+    views = config.views.model_copy(update={"size": state.network.cut_sizes(config.views.sizes)[0]})
     with open_loader(
         dataset,
         demand,
-        RandomCrops(config.views, transform, state.spec.pixels),
+        RandomCrops(views, transform, state.spec.pixels),
         config.data,
         Node(world.local_size, world.device.type == "cuda", world.on_each),
         describe=state.network.method.takes_labels,

@@ -22,6 +22,7 @@ from dist_ssl.job.run import Run
 from dist_ssl.job.saver import Saver
 from dist_ssl.job.setup import Setup, set_up
 from dist_ssl.job.stepper import Stepper
+from dist_ssl.job.teacher_pass import consult_teacher, remove_features
 from dist_ssl.monitoring.alarms import Alarms
 from dist_ssl.monitoring.evaluator import Evaluator, LabelledSets, evaluation_config
 from dist_ssl.monitoring.gallery import open_gallery
@@ -84,6 +85,8 @@ def _launch(
     ending = "finished" if state.step == setup.step.schedule.total_steps else "paused"
     world.on_first(lambda: outputs.write_backbone(state), stop_after=None)
     world.on_first(lambda: outputs.end(ending), stop_after=None)
+    if ending == "finished" and state.network.frozen_teacher:
+        remove_features(run_dir)
     reached = f"{ending.capitalize()} at step {state.step:,}. {outputs.verdict(ending)}"
     say(f"{reached.rstrip()} See {run_dir / folder.REPORT}")
 
@@ -122,6 +125,7 @@ def _train(
         lambda: outputs.begin(state.step, schedule.total_steps, resumes=origin.resumes),
         stop_after=None,
     )
+    stored = consult_teacher(state, dataset, outputs.run_dir, world, is_new=not origin.checkpoint)
     extractor = Extractor(
         state.network.evaluated,
         state.spec,
@@ -132,7 +136,7 @@ def _train(
     wants_gallery = config.log.pictures or (config.log.health and not labelled.sets)
     profile_at = config.log.profile_at_step if world.is_first else None
     with ExitStack() as stack:
-        feed = stack.enter_context(open_feed(dataset, order, step, world))
+        feed = stack.enter_context(open_feed(dataset, order, step, world, stored))
         gallery = None
         if config.eval.every_epochs and wants_gallery:
             gallery = open_gallery(outputs.store, dataset, order, extractor)

@@ -1,7 +1,8 @@
 """Builds the order, the schedule and the step of a run. Touches no file of the run folder."""
 
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from typing import NamedTuple, cast
 
 from torch import nn
@@ -14,6 +15,7 @@ from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
 from dist_ssl.job.fitting import Fit, fit_chunks
 from dist_ssl.job.pixels import describe, find_pixels
+from dist_ssl.job.teacher import open_teacher
 from dist_ssl.loading.order import Order
 from dist_ssl.models.backbones import BackboneSpec
 from dist_ssl.models.initial import Found, initial_weights, resumed_spec
@@ -40,9 +42,11 @@ def set_up(
 ) -> Setup:
     """`module` is the user's own backbone. Only the first rank reads weights. A collective."""
     order, schedule = world.on_each(lambda: _plan(config, dataset, checkpoint, world.size))
-    find = partial(find_pixels, dataset, order, config)
+    find = cache(partial(find_pixels, dataset, order, config))
     blueprint = _blueprint(config, checkpoint, module, find, world)
     say(describe(blueprint.spec))
+    teacher = open_teacher(config, blueprint.spec, checkpoint or find, hardware, world)
+    blueprint = replace(blueprint, frozen_teacher=teacher)
 
     def build() -> State:
         state = State(config, blueprint, hardware)

@@ -41,6 +41,8 @@ class Plan:
     stand_ins: Callable[[int], Iterator[int]] | None = None
     # The side of each view, where some are smaller than the cutter's own.
     sizes: list[int] | None = None
+    # Gives `(N, D)` rows for the `(N,)` samples that were really read.
+    stored: Callable[[np.ndarray], np.ndarray] | None = None
 
 
 @dataclass
@@ -49,6 +51,15 @@ class Batch:
     pixels: list[Any]  # for each view, what `allocate` gave: (N, S, S, bytes of a pixel) uint8
     abouts: list[About] = field(default_factory=list)
     faults: dict[int, str] = field(default_factory=dict)  # by sample index
+    stand_ins: dict[int, int] = field(default_factory=dict)  # sample indices, by place
+    stored: np.ndarray | None = None  # from `plan.stored`
+
+    @property
+    def indices(self) -> np.ndarray:
+        """The plan's, with each stand-in in the place of its bad sample."""
+        indices = self.plan.indices.copy()
+        indices[list(self.stand_ins)] = list(self.stand_ins.values())
+        return indices
 
 
 class _Block(NamedTuple):
@@ -144,7 +155,10 @@ class Loader:
     def _serve(self, batches: Iterator[Batch]) -> None:
         while (future := self._requests.get()) is not None:
             try:
-                future.set_result(self._replace_bad(next(batches)))
+                batch = self._replace_bad(next(batches))
+                if batch.plan.stored:
+                    batch.stored = batch.plan.stored(batch.indices)
+                future.set_result(batch)
             except Closed:
                 future.cancel()
             except Exception as error:
@@ -203,7 +217,7 @@ class Loader:
                     f"far more than the {100 * share:g}% that a run may replace. Check the data."
                 )
             _place(batch, place, views)
-            batch.abouts[place] = other
+            batch.abouts[place], batch.stand_ins[place] = other, index
         return batch
 
 

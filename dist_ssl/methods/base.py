@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from dist_ssl.distributed.collectives import Shares
 from dist_ssl.models.adapter import Backbone, Crops
+from dist_ssl.models.tokens import Features
 from dist_ssl.randomness import Purpose, mix
 
 Head = TypeVar("Head", bound=nn.Module)
@@ -53,6 +54,8 @@ class Chunk(NamedTuple):
     """
 
     by_size: list[Crops]
+    # For `distill`: what the frozen teacher makes of the main view, or of the whole image.
+    targets: Features | None = None
 
     @property
     def main(self) -> Crops:

@@ -58,7 +58,7 @@ def initial_weights(
     trained_with = weights.spec if weights else None
     if weights and not weights.spec and spec.name.startswith("timm/") and "." in spec.name:
         trained_with = timm_spec(spec.name)
-    pixels, mean, std = _as_trained(found, trained_with, config) if trained_with else found
+    pixels, mean, std = as_trained(found, trained_with, config) if trained_with else found
     for key, values in (("mean", views.mean), ("std", views.std)):
         if values and len(values) != pixels.channels:
             raise UserError(
@@ -68,7 +68,7 @@ def initial_weights(
     return replace(spec, mean=views.mean or mean, std=views.std or std, pixels=pixels), weights
 
 
-def _as_trained(found: Found, trained: BackboneSpec, config: Config) -> Found:
+def as_trained(found: Found, trained: BackboneSpec, config: Config) -> Found:
     """Values should mean to the weights what they meant when those were trained."""
     ours, theirs = found.pixels, trained.pixels
     if ours.photos and theirs.photos:
@@ -84,8 +84,7 @@ def _as_trained(found: Found, trained: BackboneSpec, config: Config) -> Found:
         scale = np.array(found.std) / usual[1]
         mean, std = found.mean + (known[0] - usual[0]) * scale, known[1] * scale
         return Found(ours, tuple(mean.round(5).tolist()), tuple(std.round(5).tolist()))
-    is_alike = ours.stored_channels == theirs.stored_channels and not ours.photos
-    is_alike &= ours.bands == theirs.bands and {*ours.kinds} <= {*theirs.kinds}
+    is_alike = have_same_bands(ours, theirs)
     if config.data.value_range != "auto":
         is_alike &= ours.ranges == theirs.ranges
     if not is_alike:
@@ -94,6 +93,12 @@ def _as_trained(found: Found, trained: BackboneSpec, config: Config) -> Found:
     colour = theirs.colour if config.views.colour == "auto" else ours.colour
     pixels = replace(ours, ranges=theirs.ranges, limits=theirs.limits, colour=colour)
     return Found(pixels, trained.mean, trained.std)
+
+
+def have_same_bands(data: PixelFormat, trained: PixelFormat) -> bool:
+    """Whether a sensor's values can mean to the weights what those of their own data did."""
+    is_alike = data.stored_channels == trained.stored_channels and not data.photos
+    return is_alike and data.bands == trained.bands and {*data.kinds} <= {*trained.kinds}
 
 
 def resumed_spec(checkpoint: Checkpoint, config: Config) -> BackboneSpec:

@@ -22,7 +22,7 @@ def outline(spec: BackboneSpec) -> nn.Module | None:
 
 def check_patches(backbone: nn.Module | None, name: str, views: Views) -> None:
     patch = _size_step(backbone)
-    for key, size in zip(("size", "small_size"), views.sizes[1:], strict=False):
+    for key, size in (("size", views.size), ("small_size", views.sizes[-1])):
         if size % patch:
             below = size - size % patch
             nearest = " or ".join(str(it) for it in (below, below + patch) if it)

@@ -1,6 +1,7 @@
 """A batch's way from pixels on the host to augmented chunks on the device."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
@@ -13,8 +14,10 @@ from dist_ssl.distributed.normalising import Rows
 from dist_ssl.loading.loader import Batch
 from dist_ssl.methods.base import Chunk
 from dist_ssl.models.adapter import Crops
+from dist_ssl.models.tokens import Features
 from dist_ssl.randomness import Purpose, mix, uniforms
 from dist_ssl.training.chunks import Chunks
+from dist_ssl.training.frozen_teacher import resized
 from dist_ssl.training.state import State
 from dist_ssl.views.colour import Augment, Normalise, draw_parameters, parameter_count
 
@@ -24,7 +27,7 @@ class Inputs:
         self.views = views = state.config.views
         self.chunks, self.hardware = chunks, hardware
         self.depth_draws = state.network.adapted.student.depth_draws
-        spec = state.spec
+        self._teacher, spec = state.network.frozen_teacher, state.spec
         self.format, self._parameters = spec.pixels, parameter_count(spec.pixels)
         normalise = Normalise(spec.mean, spec.std, hardware.device, hardware.dtype, spec.pixels)
         self.augment = Augment(views, normalise)
@@ -35,8 +38,11 @@ class Inputs:
             for it in (chunks.places + firsts, chunks.present)
         )
 
-    def of(self, batch: Batch, step: int) -> Callable[[int], Chunk]:
-        """Send the batch's draws to the device. The result sends and augments one chunk."""
+    def of(self, batch: Batch, step: int, side: int) -> Callable[[int], Chunk]:
+        """Send the batch's draws to the device. The result sends and augments one chunk.
+
+        `side` is that of the student's main views. A frozen teacher may have them cut larger.
+        """
         floats, wholes = map(self.hardware.upload, self._draws(batch))
         sizes = [it.shape[1] for it in batch.pixels]
         by_size = [list(alike) for _, alike in groupby(range(len(sizes)), sizes.__getitem__)]
@@ -55,7 +61,19 @@ class Inputs:
             samples, labels, keys = wholes[:, places]
             return Crops(images, samples, labels, keys, own[:, self._parameters :], rows, seeds)
 
-        return lambda number: Chunk([crops(views, number) for views in by_size])
+        def chunk(number: int) -> Chunk:
+            if self._teacher is None:
+                return Chunk([crops(views, number) for views in by_size])
+            view = crops([0], number)
+            if self._teacher.sees_each_view:
+                targets = self._teacher.of_views(view.images)
+            else:
+                assert batch.stored is not None
+                rows = torch.from_numpy(batch.stored[self.chunks.places[0, number]])
+                targets = Features(self.hardware.upload(rows))
+            return Chunk([replace(view, images=resized(view.images, side))], targets)
+
+        return chunk
 
     def _draws(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """`(views * share, n)` for colour and depth; `(3, views * share)` samples, labels, keys."""
@@ -66,7 +84,7 @@ class Inputs:
         floats = np.hstack([colours, uniforms(seeds.ravel(), Purpose.DEPTH, self.depth_draws)])
         labels = [-1 if it.label is None else it.label for it in batch.abouts]
         keys = (mix(seeds.ravel(), Purpose.LAYERS) >> np.uint64(32)).astype(np.int64)
-        wholes = np.vstack([np.tile([batch.plan.indices, labels], len(seeds)), keys])
+        wholes = np.vstack([np.tile([batch.indices, labels], len(seeds)), keys])
         return torch.from_numpy(floats).to(self.hardware.dtype), torch.from_numpy(wholes)
 
     def _pixels(self, pixels: Tensor, places: np.ndarray) -> Tensor:

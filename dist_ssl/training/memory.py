@@ -49,7 +49,8 @@ def fits(state: State, chunks: Chunks, clock: Clock, hardware: Hardware, node_ra
 
 def _rehearse(state: State, real: Chunks, clock: Clock, hardware: Hardware) -> None:
     """One chunk's passes, then the heads and the loss on as many rows as this rank's share."""
-    network, sizes = state.network, state.config.views.sizes
+    network, views = state.network, state.config.views
+    sizes, teacher = network.cut_sizes(views.sizes), network.frozen_teacher
     length, share = max(2, real.length), max(2, *real.shares.counts)
     trained = sum(it.nbytes for it in network.parameters() if it.requires_grad)
     # The optimizer's moments, if they are not there yet, and DDP's buckets.
@@ -62,9 +63,10 @@ def _rehearse(state: State, real: Chunks, clock: Clock, hardware: Hardware) -> N
             for size in sizes
         ],
         [About("", label=0)] * length,
+        stored=teacher.made_up_rows(np.arange(length)) if teacher else None,
     )
     chunks = Chunks(Shares((length,), 0), 1, len(sizes), apart=False)
-    chunk = Inputs(state, chunks, hardware).of(batch, 0)
+    chunk = Inputs(state, chunks, hardware).of(batch, 0, views.size)
     clock = replace(clock, shares=Shares((share,), 0))
     passes = Passes(network.method, network.adapted, chunks, chunk, clock, hardware)
     network.set_mode(frozen=False)

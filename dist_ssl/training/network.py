@@ -12,6 +12,7 @@ from dist_ssl.distributed.hardware import Hardware, is_out_of_memory
 from dist_ssl.errors import UserError
 from dist_ssl.methods import build_method
 from dist_ssl.methods.base import Method, Networks
+from dist_ssl.methods.distill import Distill, widths_of
 from dist_ssl.models.adapter import Backbone
 from dist_ssl.models.backbones import BackboneSpec, build_backbone, feature_width
 from dist_ssl.models.first_layer import keep_input_precision
@@ -20,6 +21,7 @@ from dist_ssl.models.heads import fuse_heads
 from dist_ssl.models.tokens import is_plain_vit, patch_side
 from dist_ssl.models.weights import Weights
 from dist_ssl.runs import checkpoints
+from dist_ssl.training.frozen_teacher import FrozenTeacher
 from dist_ssl.views.growth import sizes_by_stage
 
 
@@ -33,6 +35,7 @@ class Blueprint:
     module: nn.Module | None = None
     # The format version in which the run began. It keeps that release's draws and layer decay.
     began_in: int = checkpoints.VERSION
+    frozen_teacher: FrozenTeacher | None = None
 
 
 class Network(nn.Module):
@@ -47,6 +50,11 @@ class Network(nn.Module):
         channels = blueprint.spec.pixels.channels
         width = feature_width(self.backbone, name, sizes, channels)
         self.method = _method(config, width, blueprint.began_in)
+        self.frozen_teacher = frozen = blueprint.frozen_teacher
+        if isinstance(self.method, Distill):
+            assert frozen
+            own = widths_of(self.backbone, blueprint.spec, tokens=bool(frozen.widths.tokens))
+            self.method.make_heads(own, frozen.widths)
         self.teacher: nn.Module | None = None
         if self.method.teacher_momentum is not None:
             self.teacher = copy.deepcopy(self.backbone).requires_grad_(False)
@@ -89,6 +97,15 @@ class Network(nn.Module):
         """Whether an image's chunk-mates change more than rounding."""
         student = self.adapted.student
         return (student.has_batch_norm and not self._fixes_statistics) or student.takes_generator
+
+    def cut_sizes(self, sizes: list[int]) -> list[int]:
+        """At which the loader cuts views of these sides: a larger teacher must get real detail."""
+        frozen = self.frozen_teacher
+        return (
+            [max(it, frozen.spec.size) for it in sizes]
+            if frozen and frozen.sees_each_view
+            else sizes
+        )
 
     def set_mode(self, *, frozen: bool) -> None:
         for backbone in filter(None, self.adapted):

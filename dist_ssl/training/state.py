@@ -94,6 +94,8 @@ class State:
             "backbone": self.spec.saved(),
             "config": self.config.saved(),
         }
+        if frozen := self.network.frozen_teacher:
+            about["teacher"] = frozen.identity.saved()
         data = {"shards": shards, "bad_samples": sorted(self.bad_samples)}
         return Snapshot(
             self.step,

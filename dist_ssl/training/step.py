@@ -69,10 +69,10 @@ class Step:
         """`between_passes` may raise, to drop a long step. A dropped step changes nothing."""
         state, network = self.state, self.state.network
         clock = self.schedule.clock(state.step, self.chunks.shares)
-        frozen, _ = form = self.form_of_next
+        frozen, side = form = self.form_of_next
         network.set_mode(frozen=frozen)
         state.optimizer.zero_grad()
-        chunk_of = self._inputs.of(batch, state.step)
+        chunk_of = self._inputs.of(batch, state.step, side)
 
         def chunk(number: int) -> Chunk:
             if self.chunks.count > 1:

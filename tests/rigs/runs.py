@@ -9,6 +9,7 @@ from dist_ssl.runs import checkpoints
 from tests.rigs.jobs import Job
 
 TINY = Path(__file__).with_name("tiny.yaml")
+TEACHER = Path(__file__).parents[1] / "stored/1/run"
 # For a run that the test itself ends.
 LONG = ["train.steps=100000", "optim.warmup_epochs=1", "eval.every_epochs=0"]
 METHODS = {
@@ -41,6 +42,9 @@ METHODS["dinov2"] = [
     "model.args={depth: 1, patch_size: 8, embed_dim: 16}",
     "views.size=32",
 ]
+DISTILL = ["method.name=distill", f"method.teacher={TEACHER}", "method.teacher_size=40"]
+METHODS["distill-once"] = [*DISTILL, "method.teacher_pass=once"]
+METHODS["distill-each-view"] = [*DISTILL, "method.teacher_pass=each_view"]
 
 
 def arguments(run_dir, data, *settings):

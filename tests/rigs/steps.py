@@ -5,9 +5,10 @@ import torch
 
 from dist_ssl.config.loading import load_config
 from dist_ssl.distributed.hardware import Hardware
+from dist_ssl.job.teacher import open_teacher
 from dist_ssl.loading.loader import Batch, Plan
 from dist_ssl.loading.reading import About
-from dist_ssl.models.initial import initial_weights
+from dist_ssl.models.initial import Found, initial_weights
 from dist_ssl.training.chunks import Chunks
 from dist_ssl.training.network import Blueprint
 from dist_ssl.training.schedule import Schedule
@@ -24,7 +25,9 @@ AWKWARD = ["model.backbone=tests.rigs.plugins:Awkward", "train.batch_size=7", "t
 def bare_step(world, *settings, config=TINY):
     config = load_config(str(config), settings)
     hardware, batch_size = Hardware(config.train, world.device), config.train.batch_size
-    state = State(config, Blueprint(*initial_weights(config)), hardware)
+    spec, weights = initial_weights(config)
+    teacher = open_teacher(config, spec, Found, hardware, world)
+    state = State(config, Blueprint(spec, weights, frozen_teacher=teacher), hardware)
     chunks = Chunks(
         world.shares(batch_size),
         -(-batch_size // (config.train.chunk_size or batch_size)),
@@ -36,13 +39,18 @@ def bare_step(world, *settings, config=TINY):
 
 def random_batch(step):
     """This rank's share of a batch that is the same on any layout."""
-    generator, sizes = np.random.default_rng(step.state.step), step.view_sizes(step.state.step)
+    generator, network = np.random.default_rng(step.state.step), step.state.network
+    sizes = network.cut_sizes(step.view_sizes(step.state.step))
     count, own = step.chunks.shares.total, step.chunks.shares.own
     seeds = generator.integers(0, 2**62, (count, len(sizes)))
     pixels = [generator.integers(0, 256, (count, it, it, 3), np.uint8) for it in sizes]
     indices = np.arange(count)[own]
     abouts = [About(str(it), label=it % 3) for it in indices.tolist()]
-    return Batch(Plan(indices, seeds[own]), [torch.from_numpy(it[own]) for it in pixels], abouts)
+    batch = Batch(Plan(indices, seeds[own]), [torch.from_numpy(it[own]) for it in pixels], abouts)
+    if teacher := network.frozen_teacher:
+        rows = generator.normal(size=(count, teacher.widths.pooled))
+        batch.stored = rows[own].astype(teacher.stored_type)
+    return batch
 
 
 def trained(step, steps=2):

@@ -1,0 +1,16 @@
+# A frozen teacher into a smaller student, with no labels. See docs/distill.md.
+#   dist-ssl train distill data.train=photos
+# Source: our own. Expect: see docs/distill.md (measured by us).
+model:
+  backbone: resnet18
+method:
+  name: distill
+  teacher: timm/vit_small_patch14_dinov2.lvd142m
+  teacher_pass: once
+optim:
+  name: adamw
+  lr: 2e-3
+  weight_decay: 1e-4
+train:
+  batch_size: 64
+  epochs: 30

@@ -1,0 +1,133 @@
+"""Gives every rank the model to distil, and finds the centre of its features."""
+
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dist_ssl.catalogue.dataset import Dataset
+from dist_ssl.config.schema import Config
+from dist_ssl.distributed.collectives import groups
+from dist_ssl.distributed.hardware import Hardware, is_out_of_memory
+from dist_ssl.distributed.world import World
+from dist_ssl.errors import Failure, UserError
+from dist_ssl.evaluation.features import Extractor
+from dist_ssl.loading.sampling import spread_indices, spread_shards
+from dist_ssl.methods.distill import Distill
+from dist_ssl.models.backbones import BackboneSpec
+from dist_ssl.models.initial import Found
+from dist_ssl.models.tokens import Features
+from dist_ssl.runs.checkpoints import Checkpoint
+from dist_ssl.trained.teachers import Identity, build_teacher, read_teacher
+from dist_ssl.training.frozen_teacher import FrozenTeacher
+
+T = TypeVar("T")
+# Rounding follows a batch's shape, so no setting and no layout has a say in it.
+BATCH = 64
+_IMAGES_FOR_THE_CENTRE = 256
+
+
+def open_teacher(
+    config: Config,
+    student: BackboneSpec,
+    data: Checkpoint | Callable[[], Found],
+    hardware: Hardware,
+    world: World,
+) -> FrozenTeacher | None:
+    """None if the method has none. Only the first rank reads weights. A collective."""
+    settings = config.method
+    if not isinstance(settings, Distill.Settings):
+        return None
+
+    def known() -> Found | Identity:
+        return Identity.from_json(data.state["teacher"]) if isinstance(data, Checkpoint) else data()
+
+    own, weights = world.on_each(
+        lambda: read_teacher(config, known()) if world.is_first else (None, None)
+    )
+    identity = world.on_first(lambda: own)
+    assert identity
+
+    def build() -> FrozenTeacher:
+        module, widths = build_teacher(identity.spec, weights, settings, hardware.dtype)
+        return FrozenTeacher(module, identity, widths, settings, student, hardware)
+
+    teacher = world.on_each(build)
+    for tensor in teacher.module.state_dict().values() if world.size > 1 else ():
+        dist.broadcast(tensor, 0, group=groups.device)
+    return teacher
+
+
+class Lesson(NamedTuple):
+    """One batch of whole images, cut as the teacher's own `eval` would cut them."""
+
+    pixels: Tensor  # (N, S, S, bytes of a pixel) uint8, zero for a bad image
+    is_good: Tensor  # (N,)
+
+
+class Teaching(NamedTuple):
+    """A teacher's passes over the training data."""
+
+    teacher: FrozenTeacher
+    dataset: Dataset
+    config: Config
+    world: World
+
+    def map(
+        self, work: Callable[[Lesson], T], own: Sequence[np.ndarray | range], label: str
+    ) -> Generator[T, None, None]:
+        """`work` on each of this rank's batches. A collective: all ranks must run it to its end."""
+        teacher, config = self.teacher, self.config
+        # `eval.fit` may change on a resume.
+        scored = config.eval.model_copy(update={"fit": teacher.identity.fit})
+        config = config.model_copy(update={"eval": scored})
+        reader = Extractor(teacher.module, teacher.spec, config, self.world, teacher.hardware)
+        allocate = teacher.hardware.host_pixels
+        batches = reader.batches(self.dataset, own, label, describe=False, allocate=allocate)
+        with closing(batches):
+            for batch in batches:
+                is_good = torch.tensor([it.fault is None for it in batch.abouts])
+                batch.pixels[0][~is_good] = 0
+                try:
+                    yield work(Lesson(batch.pixels[0], is_good))
+                except Failure as fault:
+                    self.world.faults.append(fault)
+
+    def features(self, lesson: Lesson) -> Features:
+        """On the host: `(N, D)`, and `(N, D')` means over the patches. Zero for a bad image."""
+        dtype = self.teacher.hardware.dtype
+        try:
+            pooled, tokens = self.teacher.of_pixels(lesson.pixels)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            raise UserError(
+                f"The device is out of memory for the teacher's batches of {BATCH} images. Lower "
+                "method.teacher_size, or choose a smaller method.teacher."
+            ) from None
+        parts = [pooled] if tokens is None else [pooled, tokens.mean(1, dtype=dtype)]
+        parts = [it.to("cpu", dtype).where(lesson.is_good[:, None], 0) for it in parts]
+        if not all(it.isfinite().all() for it in parts):
+            raise UserError("method.teacher gives features that are not finite. Check its weights.")
+        return Features(*parts)
+
+    def centres(self) -> list[Tensor]:
+        """The means of `features` over a fixed sample of the data. A collective."""
+        dataset, count = self.dataset, _IMAGES_FOR_THE_CENTRE
+        indices = np.sort(spread_indices(dataset, spread_shards(dataset, count), count))
+        batches = np.split(indices, range(BATCH, len(indices), BATCH))
+        own = [batches[it] for it in self.world.share(len(batches))]
+        found = list(self.map(partial(_sums, self.features), own, "Centring the teacher"))
+        of_all = [it for part in self.world.gather(found) for it in part]
+        good, *totals = (np.sum(it, 0) for it in zip(*of_all, strict=True))
+        return [torch.from_numpy(it / max(1, good)) for it in totals]
+
+
+def _sums(features: Callable[[Lesson], Features], lesson: Lesson) -> list[np.ndarray]:
+    parts = (lesson.is_good, *features(lesson))
+    return [it.numpy().sum(0, np.float64) for it in parts if it is not None]
