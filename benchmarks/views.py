@@ -96,6 +96,12 @@ def compare_deep(
 
 
 def run(inputs: Inputs) -> None:
+    """Every contender gets the allocator that ranks and workers have."""
+    with Hardware(Train(), torch.device("cpu")).tuned():
+        _run(inputs)
+
+
+def _run(inputs: Inputs) -> None:
     small = [path.read_bytes() for path in inputs.small_files[:2048]]
     ratio(_compare(small, 32, 0.0, 256, inputs.repeats), "ours", "lightly", 4)
     photos = [path.read_bytes() for path in inputs.photo_files[:64]] * 3

@@ -29,6 +29,8 @@ Result = TypeVar("Result")
 TASKS_PER_WORKER = 2
 _START = f"import sys; sys.path[:] = sys.argv[4:]; from {__name__} import _serve; _serve()"
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+# glibc would hand each image's memory back to the kernel, and fault it in again for the next.
+_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(2**27)}
 
 
 def usable_cores() -> int:
@@ -52,7 +54,7 @@ class _Worker:
                 [sys.executable, "-uc", _START, *map(str, (*numbers, *sys.path))],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno(), *descriptors],
-                env=os.environ | _ONE_THREAD,
+                env=_KEEP_MEMORY | os.environ | _ONE_THREAD,
             )
 
     def send(self, task: Any) -> Callable[[], Any]:

@@ -13,6 +13,7 @@ from dist_ssl.config.pixel_format import PHOTOS, PixelFormat
 from dist_ssl.config.schema import Views
 from dist_ssl.decoding.images import Box, Photo
 from dist_ssl.randomness import Purpose, mix, uniforms
+from dist_ssl.views import resampling
 from dist_ssl.views.pixels import conformed
 from dist_ssl.views.user_code import Transform, apply_transform
 
@@ -92,36 +93,19 @@ def _resize_with_torch(image: np.ndarray, crops: list[_Crop]) -> list[np.ndarray
     return views
 
 
-def _resize_values(image: np.ndarray, across: int, down: int) -> np.ndarray:
-    """The same filter for any type and channels, in float32. Whole numbers are rounded."""
-    import torch
-
-    floats = torch.from_numpy(image.astype(np.float32, order="C"))[None].permute(0, 3, 1, 2)
-    # Enlarging needs no antialiasing, and is much quicker without.
-    shrinks = image.shape[0] > down or image.shape[1] > across
-    view = torch.nn.functional.interpolate(
-        floats, (down, across), mode="bilinear", antialias=shrinks
-    )
-    view = view if image.dtype.kind == "f" else view.round_()
-    return view[0].permute(1, 2, 0).numpy().astype(image.dtype, order="C", copy=False)
-
-
 def _resize_deep(image: np.ndarray, crops: list[_Crop]) -> list[np.ndarray]:
     # Planar files come with their channels apart. Weaving them once is quicker than for each crop.
-    image, views = np.ascontiguousarray(image), []
-    for (left, top, right, bottom), size, mirrored in crops:
-        view = _resize_values(image[top:bottom, left:right], size, size)
-        views.append(_whole_pixels(view)[:, ::-1].copy().view(view.dtype) if mirrored else view)
-    return views
-
-
-def _whole_pixels(view: np.ndarray) -> np.ndarray:
-    """numpy moves a pixel much faster as one item than as several."""
-    return np.ascontiguousarray(view).view(f"V{view.shape[2] * view.itemsize}")
+    image = np.ascontiguousarray(image)
+    return [
+        resampling.resize(image[top:bottom, left:right], size, size, mirrored=mirrored)
+        for (left, top, right, bottom), size, mirrored in crops
+    ]
 
 
 def _turn(view: np.ndarray, quarters: int) -> np.ndarray:
-    return np.rot90(_whole_pixels(view), quarters).copy().view(view.dtype)
+    # numpy moves a pixel much faster as one item than as several.
+    pixels = np.ascontiguousarray(view).view(f"V{view.shape[2] * view.itemsize}")
+    return np.rot90(pixels, quarters).copy().view(view.dtype)
 
 
 class RandomCrops:
@@ -240,7 +224,7 @@ class CentreCrop:
     def _resized(self, image: np.ndarray, across: int, down: int) -> np.ndarray:
         if self.pixels.photos:
             return np.asarray(Image.fromarray(image).resize((across, down), BILINEAR))
-        return _resize_values(image, across, down)
+        return resampling.resize(image, across, down)
 
 
 def _centre(image: np.ndarray, across: int, down: int) -> np.ndarray:

@@ -11,6 +11,7 @@ from dist_ssl.decoding.images import Photo
 from dist_ssl.views.colour import Augment, Normalise, draw_parameters
 from dist_ssl.views.geometry import CentreCrop, RandomCrops
 from dist_ssl.views.pixels import OtherFormat, conformed
+from dist_ssl.views.resampling import resize
 
 VIEWS = Views(size=16, solarize=(0.3, 0.3))
 
@@ -73,6 +74,19 @@ def test_every_band_keeps_its_exact_value_in_every_view(dtype, channels, size, s
     for view in views:
         assert view.dtype == dtype
         np.testing.assert_allclose(view, np.broadcast_to(levels, (16, 16, channels)), rtol=1e-6)
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(st.tuples(*[st.integers(1, 70)] * 4), st.sampled_from([1, 3, 4, 13]), st.booleans())
+def test_resizing_equals_torchs_antialiased_filter(sides, channels, mirrored):
+    height, width, down, across = sides
+    image = np.random.default_rng(0).random((height, width, channels), np.float32)
+    planes = torch.from_numpy(image).double().permute(2, 0, 1)[None].contiguous()
+    theirs = torch.nn.functional.interpolate(
+        planes, (down, across), mode="bilinear", antialias=True
+    )
+    theirs = (theirs.flip(3) if mirrored else theirs)[0].permute(1, 2, 0)
+    np.testing.assert_allclose(resize(image, across, down, mirrored=mirrored), theirs, atol=1e-6)
 
 
 @pytest.mark.parametrize("side", [12, 100])

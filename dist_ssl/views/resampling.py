@@ -1,0 +1,47 @@
+"""Pillow's bilinear filter for `(H, W, C)` arrays of any type and channels, in float32.
+
+Each side is resized as sums of whole rows, which torch's bag look-up does in SIMD. Its
+`interpolate` works a pixel at a time on floats, and takes three times as long.
+"""
+
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def resize(image: np.ndarray, across: int, down: int, *, mirrored: bool = False) -> np.ndarray:
+    """Whole numbers are rounded."""
+    import torch
+
+    values = torch.from_numpy(image.astype(np.float32, order="C"))
+    for size, backwards in ((down, False), (across, mirrored)):
+        rows, starts, weights = _taps(len(values), size, backwards)
+        sums = torch.nn.functional.embedding_bag(
+            rows, values.flatten(1), starts, mode="sum", per_sample_weights=weights
+        )
+        values = sums.view(size, *values.shape[1:]).transpose(0, 1).contiguous()
+    values = values if image.dtype.kind == "f" else values.round_()
+    return values.numpy().astype(image.dtype, copy=False)
+
+
+@lru_cache(2048)
+def _taps(length: int, size: int, backwards: bool) -> tuple["Tensor", "Tensor", "Tensor"]:
+    """The rows that each of `size` new ones adds up, where each one's begin, and their weights."""
+    import torch
+
+    reach = max(1, length / size)
+    centres = (np.arange(size)[:: -1 if backwards else 1, None] + 0.5) * length / size
+    rows = np.floor(centres - reach + 0.5).astype(np.int64) + np.arange(int(2 * reach) + 1)
+    weights = 1 - abs(rows + 0.5 - centres) / reach
+    counts = (weights > 0) & (rows >= 0) & (rows < length)
+    weights /= weights.sum(1, where=counts, keepdims=True)
+    starts = counts.sum(1).cumsum() - counts.sum(1)
+    return (
+        torch.from_numpy(rows[counts]),
+        torch.from_numpy(starts),
+        torch.from_numpy(weights[counts].astype(np.float32)),
+    )
