@@ -81,7 +81,7 @@ def typical_weight(backbone: nn.Module) -> float:
     AdamW moves each weight by about the learning rate, whatever its size. Three digits are kept, so
     that the order of a sum on another machine does not show.
     """
-    weights = (it.detach() for it in backbone.parameters() if it.dim() > 1)
+    weights = (it.detach() for it in backbone.parameters() if it.dim() > 1 and not it.is_meta)
     sizes = [float(it.cpu().double().square().mean().sqrt()) for it in weights]
     return float(f"{statistics.median([it for it in sizes if it > 0] or [1]):.3g}")
 
