@@ -7,6 +7,8 @@ RUN := PATH="$(abspath $(BIN)):$$PATH"
 installed = $(if $(filter $(VENV)/bin,$(BIN)),$(VENV)/.installed-$(1))
 
 LOWEST ?= build/lowest
+# Tests start several ranks each, so two at a time fill a small machine.
+PYTEST := python -m pytest -q -n 2 --dist worksteal
 
 .PHONY: demo test lint test-lowest test-cluster bench gpu-check lock
 
@@ -15,7 +17,7 @@ demo: $(call installed,all)
 
 test: lint
 	@tests/install-rclone.sh "$(abspath $(BIN))"
-	$(RUN) python -m pytest -q
+	$(RUN) $(PYTEST)
 
 lint: $(call installed,dev)
 	@tests/install-programs.sh shellcheck
@@ -37,7 +39,7 @@ test-lowest:
 		--upgrade --output-file $(LOWEST)/pins.txt
 	$(UV) pip install $(FOR) --constraints $(LOWEST)/pins.txt --editable ".[dev]"
 	@tests/install-rclone.sh "$(abspath $(LOWEST))/bin"
-	PATH="$(abspath $(LOWEST))/bin:$$PATH" python -m pytest -q $(ARGS)
+	PATH="$(abspath $(LOWEST))/bin:$$PATH" $(PYTEST) $(ARGS)
 
 # Needs root, on Debian or Ubuntu.
 test-cluster: $(call installed,dev)

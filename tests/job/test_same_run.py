@@ -20,7 +20,9 @@ def test_any_layout(tmp_path, shards, method):
     settings = [*method, "train.precision=fp64", "train.chunk_size=4"]
     alone, moved = tmp_path / "alone", tmp_path / "moved"
     train(alone, shards, *settings).succeeds()
-    train(moved, shards, *settings, "data.workers=2", "train.stop_at_step=5", ranks=3).succeeds()
+    # Workers take long to start, and know of a method only its views. DINO has the most of those.
+    workers = f"data.workers={2 * (method is METHODS['dino'])}"
+    train(moved, shards, *settings, workers, "train.stop_at_step=5", ranks=3).succeeds()
     assert status(moved)["state"] == "paused"
     train(moved, shards, *settings, ranks=2).succeeds()
     assert column(moved, "keys") == column(alone, "keys")

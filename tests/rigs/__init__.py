@@ -12,3 +12,5 @@ ENVIRONMENT = {
     "LIGHTLY_DID_VERSION_CHECK": "True",
 }
 os.environ.update(ENVIRONMENT)
+# Hundreds of ranks and workers would each compile the package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
