@@ -1,11 +1,12 @@
 # Adapts a pretrained ViT or ConvNet to your own images, without labels.
 #   torchrun --nproc-per-node gpu -m dist_ssl train adapt data.train=photos \
 #       model.backbone=timm/resnet18.a1_in1k
-# Source: our own. Expect: see docs/results.md (measured by us).
+# Source: our own. Expect: see docs/adapt.md (measured by us).
 views:
-  min_scale: 0.3
-  jitter: [0.4, 0.4, 0.2, 0.0]  # no hue and no grey: in your images, colour may matter
-  grey: 0.0
+  min_scale: 0.2
+  # Without grey and hue, colour alone tells the images apart, and the features get worse.
+  jitter: [0.4, 0.4, 0.4, 0.1]
+  grey: 0.2
   blur: [0.0, 0.0]
 model:
   backbone: timm/resnet18.a1_in1k
@@ -13,7 +14,6 @@ model:
   freeze_batch_norm: true  # new statistics would change what every pretrained layer computes
 method:
   name: refine
-  temperature: 0.2
 optim:
   name: adamw
   lr: 8e-4

@@ -87,8 +87,6 @@ class DINOv2(DINO):
         """That a main view is masked."""
         mask_ratio: Annotated[tuple[Share, Share], AfterValidator(_in_order)] = (0.1, 0.5)
         """The least and the greatest share of a masked view's patches that is hidden."""
-        head_lr_scale: Positive = 1.0
-        """The rate of the head and the mask token, as a multiple of the backbone's."""
 
         @classmethod
         def view_defaults(cls, size: int) -> dict[str, Any]:
@@ -171,6 +169,3 @@ class DINOv2(DINO):
         entropies = uniform * (1 + settings.patch_weight * settings.mask_probability)
         koleo = -2 * settings.koleo_weight
         return koleo * math.log(2), entropies + koleo * math.log(_LEAST_DISTANCE)
-
-    def learning_rate(self, head: str, clock: Clock, scheduled: float, peak: float) -> float:
-        return self.settings.head_lr_scale * super().learning_rate(head, clock, scheduled, peak)

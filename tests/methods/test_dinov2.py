@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from dist_ssl import Clock, Mask
+from dist_ssl import Mask
 from dist_ssl.distributed.collectives import Shares
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
@@ -119,11 +119,10 @@ def test_only_the_chunks_masked_places_reach_the_head():
 
 def test_new_heads_on_a_frozen_backbone_in_bf16_with_nothing_masked():
     settings = ["train.precision=bf16", "optim.freeze_backbone_epochs=0.25", "train.chunk_size=7"]
-    settings += ["method.mask_probability=0", "method.head_lr_scale=10"]
+    settings += ["method.mask_probability=0"]
     step = bare_step(World(CPU), *DINOV2, *settings)
     state, method = trained(step), step.state.network.method
     assert all(it.isfinite().all() for it in state.values()) and not method.patch_centre.any()
-    assert method.learning_rate("projector", Clock(0, 9, 3), 2, 3) == 20
 
 
 def test_koleo_of_equal_rows_has_a_finite_gradient():
