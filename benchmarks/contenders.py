@@ -54,6 +54,11 @@ def _cli(layout: Layout, *arguments: str) -> None:
     run_cli(*arguments)
 
 
+def run_in(layout: Layout, preset: str, settings: dict) -> None:
+    overrides = (f"{key}={value}" for key, value in settings.items())
+    Job(layout, "train", preset, *overrides, ranks=layout.ranks, target=_cli).succeeds()
+
+
 def ours(work: Work, layout: Layout, run_dir: Path) -> float:
     """The real command, with health measures on and evaluation off."""
     assert work.steps % work.warmup == 0
@@ -80,6 +85,5 @@ def ours(work: Work, layout: Layout, run_dir: Path) -> float:
         "eval.every_epochs": 0,
         "checkpoint.milestones": 0,
     }
-    overrides = (f"{key}={value}" for key, value in settings.items())
-    Job(layout, "train", "cifar10/quick", *overrides, ranks=layout.ranks, target=_cli).succeeds()
+    run_in(layout, "cifar10/quick", settings)
     return harmonic_mean(column(run_dir, "images_per_s")[-work.steps // work.warmup :])
