@@ -46,6 +46,12 @@ def in_timm_layout(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return renamed
 
 
+def wants_antialias(tensors: dict[str, Tensor]) -> bool:
+    """timm resamples positions with it. transformers' DINOv2 does so only if it has registers."""
+    names = {key.rpartition(".")[2] for key in tensors}
+    return "position_embeddings" not in names or "register_tokens" in names
+
+
 def _renamed(key: str) -> str:
     for theirs, ours in _RENAMED.items():
         key = re.sub(rf"(?<![^.]){theirs}", ours, key)

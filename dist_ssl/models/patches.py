@@ -41,7 +41,7 @@ def at_any_size(spec: BackboneSpec) -> BackboneSpec:
     return free if getattr(outline(free), "dynamic_img_size", False) else spec
 
 
-def resampled(positions: Tensor, vit: nn.Module) -> Tensor:
+def resampled(positions: Tensor, vit: nn.Module, *, antialias: bool = True) -> Tensor:
     """`(1, tokens, D)` for a square grid, to the grid of `vit`. Anything else stays as it is."""
     own, grid = vit.pos_embed, getattr(getattr(vit, "patch_embed", None), "grid_size", None)
     if not (grid and isinstance(own, Tensor) and own.dim() == positions.dim() == 3):
@@ -52,7 +52,9 @@ def resampled(positions: Tensor, vit: nn.Module) -> Tensor:
         return positions
     from timm.layers import resample_abs_pos_embed
 
-    return resample_abs_pos_embed(positions, list(grid), num_prefix_tokens=extra)
+    return resample_abs_pos_embed(
+        positions, list(grid), num_prefix_tokens=extra, antialias=antialias
+    )
 
 
 def _size_step(backbone: nn.Module | None) -> int:

@@ -18,7 +18,7 @@ from dist_ssl.files import write_atomically
 from dist_ssl.models import published
 from dist_ssl.models.backbones import BackboneSpec
 from dist_ssl.models.first_layer import with_channels
-from dist_ssl.models.layouts import SPARE_PARTS, in_timm_layout
+from dist_ssl.models.layouts import SPARE_PARTS, in_timm_layout, wants_antialias
 from dist_ssl.models.patches import resampled
 from dist_ssl.runs import checkpoints, folder
 
@@ -111,7 +111,8 @@ class Weights:
             ours, theirs = wanted[key].shape, given[key].shape
             owner, _, name = key.rpartition(".")
             if name == "pos_embed" and ours != theirs:
-                given[key] = resampled(given[key], backbone.get_submodule(owner))
+                vit, antialias = backbone.get_submodule(owner), wants_antialias(self.tensors)
+                given[key] = resampled(given[key], vit, antialias=antialias)
             elif len(ours) == len(theirs) == 4 and ours[1] == channels != theirs[1]:
                 given[key] = with_channels(given[key], ours[1])
         problems = {

@@ -86,6 +86,13 @@ def test_the_layouts_of_transformers_and_swav():
     assert_close(loaded({f"module.{key}": it for key, it in swav.items()}, resnet()), ours)
 
 
+def test_transformers_positions_are_resampled_as_it_does():
+    ours = vit().state_dict()
+    grid = ours["pos_embed"][:, 1:].mT.unflatten(2, (4, 4))
+    expected = nn.functional.interpolate(grid, (2, 2), mode="bicubic").flatten(2).mT
+    assert_close(loaded(dinov2_of_transformers(ours), vit(size=28))["pos_embed"][:, 1:], expected)
+
+
 def test_a_class_with_their_names_keeps_them():
     source, target = (scrambled(nn.ModuleDict({"layernorm": nn.LayerNorm(3)})) for _ in range(2))
     assert_close(loaded(source.state_dict(), target), source.state_dict())
