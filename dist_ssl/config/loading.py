@@ -12,6 +12,7 @@ from typing import Any
 from dist_ssl.config import text, trees, validation
 from dist_ssl.config.changes import is_fixed
 from dist_ssl.config.fields import is_url
+from dist_ssl.config.methods import settings_class
 from dist_ssl.config.schema import Config, Data, Provenance
 from dist_ssl.config.trees import Overrides, Tree
 from dist_ssl.errors import UserError
@@ -65,8 +66,9 @@ def load_config(config: ConfigSource, overrides: Overrides = ()) -> Config:
 
     def under(release: _Release, former: Sequence[Config] = ()) -> Config:
         files = [release.presets.get(preset, tree) for preset, tree in chain]
-        loaded = validation.validate(release.fill(trees.merge({}, *files, *last)))
-        inherited = _inherited(loaded, [*files, trees.merge({}, *last)])
+        layers = _without_unused([*files, trees.merge({}, *last)])
+        loaded = validation.validate(release.fill(trees.merge({}, *layers[:-1], *last)))
+        inherited = _inherited(loaded, layers)
         return loaded.noting(Provenance(chosen, inherited, tuple(former)))
 
     today, *earlier = _releases()
@@ -135,6 +137,25 @@ def _find(config: object, folder: Path) -> Path:
 def _keys(tree: Tree) -> frozenset[str]:
     sections = {name: it for name, it in tree.items() if isinstance(it, dict)}
     return frozenset(tree) | {f"{name}.{key}" for name, it in sections.items() for key in it}
+
+
+def _without_unused(layers: list[Tree]) -> list[Tree]:
+    """Drop what a preset or base sets for another method, and the last method has no use for."""
+    whole = trees.merge({}, *layers)
+    validation.check_sections(whole)
+    name, kept = validation.method_name(whole), []
+    meant_for = name
+    for layer in layers:
+        if isinstance(given := layer.get("method"), dict):
+            meant_for = str(given.get("name") or meant_for)
+            if meant_for != name:
+                # Other mistakes show before the methods bring torch in.
+                validation.check_all_but_the_method(whole)
+                theirs, ours = (settings_class(it).model_fields for it in (meant_for, name))
+                used = {key: it for key, it in given.items() if key in ours or key not in theirs}
+                layer = layer | {"method": used}
+        kept.append(layer)
+    return kept
 
 
 def _inherited(config: Config, layers: list[Tree]) -> dict[str, Tree]:
