@@ -7,10 +7,13 @@ from dist_ssl import losses
 from dist_ssl.distributed.collectives import Shares
 from dist_ssl.methods.dino import distillation_losses
 from dist_ssl.methods.dinov2 import koleo_losses, patch_losses
+from dist_ssl.methods.lejepa import lejepa_loss
+from dist_ssl.methods.mae import patch_targets
 
 
 def run(inputs: Inputs) -> None:
     from lightly import loss as lightly
+    from lightly.models.utils import normalize_mean_var, patchify
 
     torch.manual_seed(0)
     rows = torch.randn(64, 16, dtype=torch.float64, requires_grad=True)
@@ -37,7 +40,22 @@ def run(inputs: Inputs) -> None:
     ibot.center.value.copy_(centre)
     patches, targets, masks = rows.view(4, 16, 16), keys.view(4, 16, 16), torch.rand(4, 16) < 0.4
     masks[0] = False
+    images = rows.view(4, 4, 8, 8)
+    with torch.random.fork_rng():  # lightly's next draw is then the same.
+        directions = torch.nn.functional.normalize(torch.randn(16, 1024, dtype=rows.dtype).T)
     pairs = {
+        "LeJEPA": (
+            lejepa_loss(student, directions, 0.05, Shares((16,), 0)),
+            lightly.LeJEPALoss().double()(local_proj=student[2:], global_proj=student[:2]),
+        ),
+        "SupCon without labels": (
+            losses.supervised_contrastive_loss(rows, torch.full((32,), -1), 0.2),
+            lightly.NTXentLoss(0.2)(first, second),
+        ),
+        "MAE's targets": (
+            (patch_targets(images, (4, 4)) - keys.view(4, 4, 64)).square().mean(),
+            (normalize_mean_var(patchify(images, 4)) - keys.view(4, 4, 64)).square().mean(),
+        ),
         "SimCLR": (losses.contrastive_loss(rows, 0.2), lightly.NTXentLoss(0.2)(first, second)),
         "DCL": (losses.decoupled_contrastive_loss(rows, 0.2), lightly.DCLLoss(0.2)(first, second)),
         "BYOL, SimSiam": (

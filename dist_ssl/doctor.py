@@ -25,6 +25,7 @@ from dist_ssl.distributed.rdma import active_adapters, obstacle
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import Failure, Stopped, UserError
 from dist_ssl.evaluation.labelled import open_labelled_sets
+from dist_ssl.job.origin import open_training_data
 from dist_ssl.job.trial import try_steps
 from dist_ssl.processes.sharing import SHARED_MEMORY
 from dist_ssl.reporting.wandb_client import is_logged_in
@@ -208,11 +209,13 @@ def _of_config(config: Config, world: World) -> Iterator[Finding]:
     try:
         for topic, sources in sets.items():
             if sources:
-                search = Search(sources, config.data, groups=True)
-                if topic != "data.train":
+                if topic == "data.train":
+                    found = open_training_data(config, None, None, world)
+                else:
                     label_field = config.eval.label_field
                     search = Search(sources, config.data, whole_names=True, label_field=label_field)
-                found = datasets[topic] = open_dataset(search, world)
+                    found = open_dataset(search, world)
+                datasets[topic] = found
                 yield Finding(OK, topic, f"{len(found):,} samples in {len(found.shards):,} shards")
         if datasets.keys() - {"data.train"}:
             topic = "labels"

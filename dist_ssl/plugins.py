@@ -25,8 +25,8 @@ def searching_working_folder() -> Iterator[None]:
             sys.path.remove(folder)
 
 
-def construct(setting: str, name: str, base: type[T], /, *args: Any, **kwargs: Any) -> T:
-    """Import `module:Class`, which must be a subclass of `base`, and call it."""
+def find(setting: str, name: str, base: type[T]) -> type[T]:
+    """Import `module:Class`, which must be a subclass of `base`."""
     module_name, _, class_name = name.partition(":")
     try:
         with searching_working_folder():
@@ -38,6 +38,11 @@ def construct(setting: str, name: str, base: type[T], /, *args: Any, **kwargs: A
         ) from None
     if not (inspect.isclass(found) and issubclass(found, base)):
         raise UserError(f"{setting}: {name} must be a subclass of {base.__name__}.")
+    return found
+
+
+def construct(setting: str, name: str, base: type[T], /, *args: Any, **kwargs: Any) -> T:
+    found = find(setting, name, base)
     try:
         inspect.signature(found).bind(*args, **kwargs)
     except TypeError as error:

@@ -53,3 +53,20 @@ def koleo(features):
     unit = F.normalize(features)
     distances = (unit[:, None] - unit).norm(dim=2)
     return -(distances.masked_fill(torch.eye(len(unit)).bool(), torch.inf).amin(1) + 1e-8).log()
+
+
+def supcon(projs, labels, temperature):
+    logits, partners = _logits(projs, temperature)
+    labels, rows = labels.repeat(2), torch.arange(len(projs))
+    positive = (labels[:, None] == labels) & (labels >= 0) & (rows[:, None] != rows)
+    positive[rows, partners] = True
+    return -logits.log_softmax(1).where(positive, 0).sum(1) / positive.sum(1)
+
+
+def lejepa(projections, directions, weight):
+    t = torch.linspace(-3, 3, 33, dtype=torch.float64)
+    normal = (-t.square() / 2).exp()
+    empirical = (1j * (projections @ directions.T)[..., None] * t).exp().mean(1)
+    sigreg = projections.shape[1] * torch.trapezoid((empirical - normal).abs() ** 2 * normal, t)
+    invariance = (projections - projections[:2].mean(0)).square().mean()
+    return weight * sigreg.mean() + (1 - weight) * invariance

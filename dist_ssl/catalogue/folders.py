@@ -128,6 +128,10 @@ class ImageFolder:
         of_files = self._digest_of_files()
         return of_files if self.starts is None else digest_of([of_files, self.starts.tolist()])
 
+    def digest_of_labels(self) -> str:
+        places = hashlib.sha256(self.files[:, 2].astype("<i8").tobytes()).hexdigest()
+        return digest_of([self.classes, places])
+
     def _digest_of_files(self) -> str:
         """Of names, sizes and a piece of every file. Dates play no part, so a copy has the same."""
         key = (

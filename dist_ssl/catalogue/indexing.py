@@ -16,6 +16,7 @@ from dist_ssl.config.fields import is_url
 from dist_ssl.config.schema import Data
 from dist_ssl.console import progress
 from dist_ssl.errors import UserError
+from dist_ssl.files import digest_of
 from dist_ssl.processes.ranks import Ranks
 from dist_ssl.processes.workers import Workers, usable_cores
 from dist_ssl.storage import user_cache
@@ -38,10 +39,16 @@ class Search:
     thorough: bool = False
     # Under `data.pairs`, a sample is a group, as training needs. Else each image is one.
     groups: bool = False
-    # A table's column of labels, if not the usual one.
+    # A table's column of labels, if not the usual one. For training, it is `data.label_field`.
     label_field: str | None = None
+    # The labels are trained on, so they are part of what the data is.
+    digests_labels: bool = False
     # For the other sets of a run whose training data `is_as_released`.
     as_released: bool = False
+
+    def __post_init__(self) -> None:
+        if self.groups and not self.label_field:
+            self.label_field = self.settings.label_field
 
     @property
     def selection(self) -> Selection:
@@ -106,8 +113,12 @@ def _list(search: Search) -> tuple[Dataset, list[int]]:
         if shard.url not in folders:
             shard.select(selection.over(before.get(number, shard).selection))
             if shard.is_parquet:
-                shard.label_field = search.label_field
+                shard.label_field, shard.digests_labels = search.label_field, search.digests_labels
+                # A manifest's leaves the labels out.
+                shard.digest = None if search.digests_labels else shard.digest
                 shard.is_alone = len(shards) == 1 or not selection.groups
+        elif search.digests_labels:
+            shard.digest = digest_of([shard.digest, folders[shard.url].digest_of_labels()])
         if shard.skipped and before:
             # Its places in the order must stay, whatever has become of the file.
             shard.count, shard.digest = before[number].count, before[number].digest

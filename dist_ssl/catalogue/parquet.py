@@ -19,7 +19,7 @@ from dist_ssl.catalogue import columns
 from dist_ssl.catalogue.columns import Label
 from dist_ssl.catalogue.selection import ALL, Unfit, some
 from dist_ssl.catalogue.shards import Shard
-from dist_ssl.catalogue.tars import IMAGE, Table
+from dist_ssl.catalogue.tars import IMAGE, JSON, LABEL, Table
 from dist_ssl.storage import local
 from dist_ssl.storage.faults import FileFault
 from dist_ssl.storage.node_cache import Part
@@ -71,8 +71,8 @@ def unpack(source: BinaryIO, copy: Part, shard: Shard) -> Table:
         order = np.argsort([int(key.partition(".")[0]) for key in keys], kind="stable")
         keys, table = [keys[n] for n in order], table[order]
         groups = [groups[n] for n in order] if groups else []
-    # Labels play no part in the digest.
-    return Table.of(keys, table, copy.length, groups, digested=[IMAGE])
+    digested = [IMAGE, LABEL, JSON] if shard.digests_labels else [IMAGE]
+    return Table.of(keys, table, copy.length, groups, digested)
 
 
 def lacks_images(path: str) -> bool:

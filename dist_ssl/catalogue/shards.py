@@ -44,6 +44,8 @@ class Shard:
     # For Parquet: the column of labels, if not the usual one, and whether its set has no other.
     label_field: str | None = None
     is_alone: bool = True
+    # For Parquet: whether its labels are part of its digest, as a tar's always are.
+    digests_labels: bool = False
 
     def select(self, selection: Selection) -> None:
         """What was counted under other rules is forgotten."""
@@ -59,7 +61,7 @@ class Shard:
     @property
     def rules(self) -> tuple:
         """With the file's content, these decide its index."""
-        return self.selection, self.label_field, self.is_alone
+        return self.selection, self.label_field, self.is_alone, self.digests_labels
 
     @property
     def location(self) -> str:

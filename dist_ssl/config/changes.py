@@ -19,7 +19,10 @@ _FREE = (
     "train.timeout",
     "train.compile",
 )
-_FIXED_DATA = ("data.lanes", "data.member", "data.pairs", "data.bands", "data.value_range")
+_FIXED_DATA = (
+    *("data.lanes", "data.member", "data.pairs", "data.label_field"),
+    *("data.bands", "data.value_range"),
+)
 _NOTED = ("data.skip_shards", "data.as_photos", "train.chunk_size", "train.precision")
 _FREE_IN_A_BRANCH = ("optim.", "train.epochs", "train.steps", "train.branch_from", "model.init")
 

@@ -6,7 +6,10 @@ from typing import Any, ClassVar
 from dist_ssl.config.fields import Arguments, Section, Width
 
 # `method.name`, which is also the name of the file, and the class in it.
-_CLASSES = ("SimCLR", "BYOL", "SimSiam", "DCL", "MoCoV3", "DINO", "DINOv2", "Refine", "Distill")
+_CLASSES = (
+    *("SimCLR", "BYOL", "SimSiam", "DCL", "MoCoV3", "DINO", "DINOv2"),
+    *("LeJEPA", "MAE", "SupCon", "Refine", "Distill"),
+)
 BUILT_IN = {name.lower(): name for name in _CLASSES}
 
 

@@ -34,6 +34,8 @@ class Data(Section):
     """Required. A folder of shards or images, a shard, a pattern, a manifest, a URL, or a list."""
     member: Annotated[Names, Field(min_length=1)] | None = None
     """In tars whose samples hold several images: a name such as `image.png`, a list, or `all`."""
+    label_field: str | None = None
+    """For `supcon` and `pairs`: the column or JSON field of labels, if it is not the usual one."""
     pairs: bool = False
     """The two main views come from two different images of a sample."""
     bands: Annotated[list[Whole], Field(min_length=1, max_length=512)] | None = None
@@ -151,6 +153,8 @@ class Optim(Section):
     """Decay biases and norm parameters too. LARS never does."""
     momentum: Annotated[Share, Field(lt=1)] = 0.9
     """Momentum of SGD, LARS and Muon; AdamW's first beta."""
+    beta2: Annotated[Share, Field(lt=1)] = 0.999
+    """AdamW's second beta."""
     trust: Positive = 0.001
     """LARS's trust coefficient."""
     clip_grad_norm: Annotated[Threshold, Field(gt=0)] | None = None

@@ -12,7 +12,9 @@ from dist_ssl.console import say
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
 from dist_ssl.job.checks import check_new_run
+from dist_ssl.loading.labels import check_has_labels
 from dist_ssl.loading.own_data import OwnData
+from dist_ssl.methods import takes_labels
 from dist_ssl.runs import checkpoints, folder
 from dist_ssl.runs.checkpoints import Checkpoint
 from dist_ssl.runs.status import Owner
@@ -85,12 +87,16 @@ def open_training_data(
 ) -> Dataset:
     """A collective. The data must be that of the checkpoint, if there is one."""
     before = recorded_shards(checkpoint.data["shards"]) if checkpoint else []
-    search = Search(config.data.train or [], config.data, before, groups=True)
+    has_labels = world.on_each(lambda: takes_labels(config.method))
+    search = Search(
+        config.data.train or [], config.data, before, groups=True, digests_labels=has_labels
+    )
     dataset = own_data or open_dataset(search, world)
     skipped = config.data.skip_shards
     try:
         if checkpoint:
-            way_out = "Give the run its own data, or choose a new run_dir."
+            and_labels = " and labels" * has_labels
+            way_out = f"Give the run its own data{and_labels}, or choose a new run_dir."
             check_same_data(
                 dataset.shards, before, skipped, "dataset=" if own_data else "data.train", way_out
             )
@@ -107,4 +113,6 @@ def open_training_data(
             raise UserError("data.skip_shards leaves no sample of data.train.")
     except UserError as error:
         raise error.on_all_ranks() from None
+    if has_labels and not checkpoint:
+        world.on_first(lambda: check_has_labels(dataset, config.data, config.method.name))
     return dataset

@@ -141,7 +141,7 @@ class Reader:
             about, value = about._replace(class_name=None), _field(fields, self.label_field)
         if isinstance(value, dict | list):
             raise UserError(
-                f"eval.label_field: {self.label_field} of {name_of(sample, about)} must be one "
+                f"The label_field {self.label_field} of {name_of(sample, about)} must be one "
                 "number or name."
             )
         return _with_label(about, value)

@@ -19,7 +19,7 @@ T = TypeVar("T")
 _LEAST_SHARDS, _IMAGES_AT_ONCE = 8, 32
 
 
-class _Looker(Generic[T]):
+class Looker(Generic[T]):
     """A cutter that makes no views, and keeps what `look` finds, by sample index."""
 
     sizes: list[int] = []  # noqa: RUF012
@@ -62,7 +62,7 @@ def look_at(
     parts = np.array_split(indices, -(-len(indices) // _IMAGES_AT_ONCE))
     shards = np.unique(dataset.shard_numbers(indices)).tolist()
     demand = Demand((Plan(it, it[:, None]) for it in parts), _IMAGES_AT_ONCE, lambda _: shards)
-    looker, settings = _Looker(look), config.data.model_copy(update={"workers": 0})
+    looker, settings = Looker(look), config.data.model_copy(update={"workers": 0})
     with open_loader(dataset, demand, looker, settings, Node()) as loader:
         for part in parts:
             future = loader.next()

@@ -9,6 +9,7 @@ from dist_ssl.losses.contrastive import (
     contrastive_loss_best_worst,
     decoupled_contrastive_loss,
     query_key_loss,
+    supervised_contrastive_loss,
 )
 from dist_ssl.losses.cosine import cosine_sim_loss
 from dist_ssl.losses.focal import focal_loss
@@ -20,4 +21,5 @@ __all__ = [
     "decoupled_contrastive_loss",
     "focal_loss",
     "query_key_loss",
+    "supervised_contrastive_loss",
 ]

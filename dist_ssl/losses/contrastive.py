@@ -12,12 +12,13 @@ from dist_ssl.losses.rows import (
     check_pairs,
     check_reduction,
     check_temperature,
+    check_tensors,
     partners,
     reduce,
     unit_rows,
     weight_of,
 )
-from dist_ssl.losses.tiles import KeysLogSumExp, NegativesLogSumExp
+from dist_ssl.losses.tiles import ClassSums, KeysLogSumExp, NegativesLogSumExp
 
 
 def contrastive_loss(
@@ -56,6 +57,36 @@ def decoupled_contrastive_loss(
     if shares.total < 4:
         raise ValueError("the decoupled loss needs at least two images")
     return _log_odds(negatives, partner, weight_of(reduction, shares))
+
+
+def supervised_contrastive_loss(
+    projs: Tensor,
+    labels: Tensor,
+    temperature: float = 1.0,
+    reduction: str = "mean",
+    *,
+    gather: bool | Shares = False,
+) -> Tensor:
+    """SupCon: as `contrastive_loss`, averaged over all other rows of a row's class as its partner.
+
+    `labels` is `(B,)` whole numbers. An image with a negative one is a class of its own.
+    """
+    check_reduction(reduction)
+    check_tensors(projs, labels)
+    if labels.is_floating_point() or labels.shape != (len(projs) // 2,):
+        raise ValueError(
+            f"expected one whole number for each of {len(projs) // 2} images, got "
+            f"{tuple(labels.shape)} of {labels.dtype}"
+        )
+    negatives, partner, shares = _log_sums(projs, temperature, gather)
+    images = Shares.of(labels, gather=gather)
+    labels = images.gather(labels.long())
+    classes = labels.where(labels >= 0, -1 - torch.arange(len(labels), device=labels.device))
+    unit = unit_rows(projs).unflatten(0, (2, len(partner)))
+    # A last column of ones counts the rows.
+    sums = ClassSums.apply(F.pad(unit, (0, 1), value=1).sum(0), classes, images)
+    log_sums = torch.logaddexp(negatives.view(-1, 2).T, partner)
+    return _less_the_positives(log_sums, unit, sums, temperature, weight_of(reduction, shares))
 
 
 def query_key_loss(
@@ -132,6 +163,15 @@ def _cross_entropy(
     if focal_gamma:
         losses = losses * (focal_gamma * F.logsigmoid(odds)).exp()
     return reduce(losses, weight)
+
+
+@fused
+def _less_the_positives(
+    log_sums: Tensor, unit: Tensor, sums: Tensor, temperature: float, weight: float | None
+) -> Tensor:
+    """A row's mean cosine with its positives is its product with their mean."""
+    means = (sums[:, :-1] - unit) / (sums[:, -1:] - 1)
+    return reduce((log_sums - (unit * means).sum(2) / temperature).flatten(), weight)
 
 
 @fused

@@ -1,6 +1,8 @@
 """What the losses share: checks, precision, normalisation and reduction."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,6 +35,12 @@ def check_pairs(*tensors: Tensor) -> None:
             raise ValueError(f"expected (2B, C) with an even row count, got {tuple(tensor.shape)}")
         if tensor.shape != tensors[0].shape:
             raise ValueError(f"shapes differ: {tuple(tensors[0].shape)} and {tuple(tensor.shape)}")
+
+
+def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    if not torch.amp.is_autocast_available(device.type):
+        return nullcontext()
+    return torch.autocast(device.type, enabled=False)
 
 
 def widen(values: Tensor) -> Tensor:

@@ -5,7 +5,6 @@ Rows have length 1, or 0. Inside, logits are in base 2, since exp2 is the cheape
 
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torch.autograd.function import once_differentiable
 
 from dist_ssl.compiling import best_form, fused
 from dist_ssl.distributed.collectives import Shares
+from dist_ssl.losses.rows import no_autocast
 
 # A CPU's tile stays in its cache; a GPU's must be large enough to hide the launches.
 TILE_ROWS = {"cpu": 512}
@@ -92,12 +92,6 @@ def _own_first(own_rows: Tensor, shares: Shares) -> Tensor:
     return rows.roll(-shares.own.start, dims=0) if shares.own.start else rows
 
 
-def _no_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    if not torch.amp.is_autocast_available(device.type):
-        return nullcontext()
-    return torch.autocast(device.type, enabled=False)
-
-
 def _scale(temperature: float) -> tuple[float, bool]:
     """What turns a cosine into a base-2 logit, and whether sums need a shift."""
     return math.log2(math.e) / temperature, temperature < _LEAST_TEMPERATURE_WITHOUT_SHIFT
@@ -116,7 +110,7 @@ class NegativesLogSumExp(torch.autograd.Function):
         scale, shift = _scale(temperature)
         unit = _own_first(own_rows, shares)
         log_sums = unit.new_full((len(own_rows),), -math.inf)
-        with _no_autocast(unit.device):
+        with no_autocast(unit.device):
             for rows, columns, mirrored in _walk(len(own_rows), len(unit), unit.device):
                 sums = _tile_sums(
                     unit[rows] * scale, unit[columns], rows == columns, mirrored, shift
@@ -136,7 +130,7 @@ class NegativesLogSumExp(torch.autograd.Function):
         # A batch of one image has no negatives. Its weights are zero whatever the sum is.
         terms = _own_first(torch.stack([upstream, log_sums.nan_to_num(neginf=0)], 1), ctx.shares)
         gradient = torch.zeros_like(unit[: len(log_sums)])
-        with _no_autocast(unit.device):
+        with no_autocast(unit.device):
             for rows, columns, mirrored in _walk(len(log_sums), len(unit), unit.device):
                 weights = ctx.tile_weights(
                     unit[rows] * scale, unit[columns], terms[rows], terms[columns],
@@ -155,7 +149,7 @@ class KeysLogSumExp(torch.autograd.Function):
     def forward(ctx: Any, queries: Tensor, keys: Tensor, temperature: float) -> Tensor:
         scale, shift = _scale(temperature)
         log_sums = queries.new_full((len(queries),), -math.inf)
-        with _no_autocast(keys.device):
+        with no_autocast(keys.device):
             for rows in _tiles(0, len(queries), keys.device):
                 scaled = queries[rows].detach() * scale
                 for columns in _tiles(0, len(keys), keys.device, rows):
@@ -172,7 +166,7 @@ class KeysLogSumExp(torch.autograd.Function):
         scale, shift = _scale(ctx.temperature)
         terms = torch.stack([upstream, log_sums], dim=1)
         gradient = torch.zeros_like(queries)
-        with _no_autocast(keys.device):
+        with no_autocast(keys.device):
             for rows in _tiles(0, len(queries), keys.device):
                 scaled = queries[rows] * scale
                 for columns in _tiles(0, len(keys), keys.device, rows):
@@ -181,3 +175,31 @@ class KeysLogSumExp(torch.autograd.Function):
                     )
                     gradient[rows].addmm_(weights, keys[columns])
         return gradient / ctx.temperature, None, None
+
+
+class ClassSums(torch.autograd.Function):
+    """This rank's `(n, C)` rows to `(n, C)`: for each, the sum of all ranks' rows of its class.
+
+    `classes` is `(total,)`. The map is its own transpose, and so its own backward pass. Unlike
+    `index_add` on a GPU, it adds in a fixed order.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, own_rows: Tensor, classes: Tensor, shares: Shares) -> Tensor:
+        ctx.classes, ctx.shares = classes, shares
+        everyone, own, sums = (
+            shares.gather(own_rows),
+            classes[shares.own],
+            torch.zeros_like(own_rows),
+        )
+        with no_autocast(sums.device):
+            for rows in _tiles(0, len(own), sums.device):
+                for columns in _tiles(0, len(classes), sums.device, rows):
+                    is_alike = own[rows, None] == classes[columns]
+                    sums[rows].addmm_(is_alike.to(sums.dtype), everyone[columns])
+        return sums
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        return ClassSums.apply(upstream, ctx.classes, ctx.shares), None, None

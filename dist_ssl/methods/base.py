@@ -94,7 +94,7 @@ class Method(nn.Module):
     takes_one_view: ClassVar[bool] = False
     # Whether `forward` can take more than two views.
     takes_small_crops: ClassVar[bool] = False
-    # Whether chunks carry the images' labels.
+    # Whether chunks carry the images' labels. A run then needs some, and a resume the same ones.
     takes_labels: ClassVar[bool] = False
     # Whether partners should rank first among the projections, so that this is worth logging.
     contrastive: ClassVar[bool] = False
@@ -106,6 +106,11 @@ class Method(nn.Module):
         super().__init__()
         self.teacher_momentum = teacher_momentum
         self.followers: list[tuple[nn.Module, nn.Module]] = []
+
+    def suit(self, backbone: nn.Module, channels: int, sizes: list[int]) -> None:
+        """Called once, after construction: add heads that depend on more than the features' width,
+        or refuse the backbone or a size of view. Do not keep `backbone`.
+        """
 
     def encode(self, networks: Networks, chunk: Chunk, clock: Clock) -> Encoded:
         """Called for each chunk, and for most a second time: it must give the same result again.

@@ -35,6 +35,7 @@ class Crops:
     images: Tensor  # (V * N, C, S, S), normalised
     samples: Tensor  # (V * N,): each image's number in the data set
     labels: Tensor  # (V * N,): -1 where there is none, or the method does not take labels
+    classes: Tensor  # (V * N,): as `labels`, but equal where class names are, in all sources
     keys: Tensor  # (V * N,): 32 bits that follow from the seed, the epoch, the sample and the view
     depth_draws: Tensor  # (V * N, layers)
     rows: Rows
@@ -58,9 +59,9 @@ class Crops:
             None if present is None else present[start:stop, :length],
             self.rows.counts[start:stop],
         )
-        tensors = (self.images, self.samples, self.labels, self.keys, self.depth_draws)
-        images, samples, labels, keys, depth_draws = (it[part] for it in tensors)
-        return Crops(images, samples, labels, keys, depth_draws, rows, self.seeds[start:stop])
+        names = ("images", "samples", "labels", "classes", "keys", "depth_draws")
+        tensors = {name: getattr(self, name)[part] for name in names}
+        return Crops(**tensors, rows=rows, seeds=self.seeds[start:stop])
 
 
 class Backbone:

@@ -11,6 +11,7 @@ from torch import Tensor
 from dist_ssl.compiling import fused
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.normalising import Rows
+from dist_ssl.loading.labels import class_of
 from dist_ssl.loading.loader import Batch
 from dist_ssl.methods.base import Chunk
 from dist_ssl.models.adapter import Crops
@@ -58,8 +59,9 @@ class Inputs:
             rows = Rows(len(views), present, tuple(chunks.counts[part, number].tolist()))
             first_seeds = batch.plan.seeds[chunks.places[part, number, 0], views]
             seeds = tuple(mix(first_seeds, Purpose.PASS, step).tolist())
-            samples, labels, keys = wholes[:, places]
-            return Crops(images, samples, labels, keys, own[:, self._parameters :], rows, seeds)
+            samples, labels, classes, keys = wholes[:, places]
+            depth_draws = own[:, self._parameters :]
+            return Crops(images, samples, labels, classes, keys, depth_draws, rows, seeds)
 
         def chunk(number: int) -> Chunk:
             if self._teacher is None:
@@ -76,15 +78,16 @@ class Inputs:
         return chunk
 
     def _draws(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """`(views * share, n)` for colour and depth; `(3, views * share)` samples, labels, keys."""
+        """`(views * share, n)` for colour and depth; `(4, views * share)` whole numbers."""
         seeds = batch.plan.seeds.T
         colours = np.vstack(
             [draw_parameters(self.views, *view, self.format) for view in enumerate(seeds)]
         )
         floats = np.hstack([colours, uniforms(seeds.ravel(), Purpose.DEPTH, self.depth_draws)])
         labels = [-1 if it.label is None else it.label for it in batch.abouts]
+        classes = list(map(class_of, batch.abouts))
         keys = (mix(seeds.ravel(), Purpose.LAYERS) >> np.uint64(32)).astype(np.int64)
-        wholes = np.vstack([np.tile([batch.indices, labels], len(seeds)), keys])
+        wholes = np.vstack([np.tile([batch.indices, labels, classes], len(seeds)), keys])
         return torch.from_numpy(floats).to(self.hardware.dtype), torch.from_numpy(wholes)
 
     def _pixels(self, pixels: Tensor, places: np.ndarray) -> Tensor:

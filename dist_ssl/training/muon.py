@@ -64,13 +64,18 @@ class Muon(torch.optim.Optimizer):
     """
 
     def __init__(
-        self, params: list[dict[str, Any]], lr: float, momentum: float, dtype: torch.dtype
+        self,
+        params: list[dict[str, Any]],
+        lr: float,
+        momentum: float,
+        dtype: torch.dtype,
+        beta2: float = 0.999,
     ) -> None:
         super().__init__(params, {"lr": lr, "weight_decay": 0.0})
         self.momentum, self.dtype = momentum, dtype
         others = [it for it in self.param_groups if not it["orthogonal"]] or [{"params": []}]
         fused = not self.param_groups[0]["params"][0].is_meta
-        self._adamw = torch.optim.AdamW(others, lr, betas=(momentum, 0.999), fused=fused)
+        self._adamw = torch.optim.AdamW(others, lr, betas=(momentum, beta2), fused=fused)
         self._adamw.state = self.state
 
     @torch.no_grad()

@@ -50,6 +50,7 @@ class Network(nn.Module):
         channels = blueprint.spec.pixels.channels
         width = feature_width(self.backbone, name, sizes, channels)
         self.method = _method(config, width, blueprint.began_in)
+        self.method.suit(self.backbone, channels, sorted(set(sizes)))
         self.frozen_teacher = frozen = blueprint.frozen_teacher
         if isinstance(self.method, Distill):
             assert frozen

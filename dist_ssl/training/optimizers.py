@@ -120,10 +120,10 @@ def build_optimizer(
         for (head, scale, decays, orthogonal), them in members.items()
     ]
     if settings.name == "muon":
-        return Muon(groups, settings.lr, settings.momentum, dtype)
+        return Muon(groups, settings.lr, settings.momentum, dtype, settings.beta2)
     if settings.name == "lars":
         return LARS(groups, settings.lr, settings.momentum, trust=settings.trust)
     if settings.name == "sgd":
         return torch.optim.SGD(groups, settings.lr, settings.momentum, foreach=True)
     fused = not next(iter(members.values()))[0].is_meta
-    return torch.optim.AdamW(groups, settings.lr, betas=(settings.momentum, 0.999), fused=fused)
+    return torch.optim.AdamW(groups, settings.lr, (settings.momentum, settings.beta2), fused=fused)

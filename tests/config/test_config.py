@@ -87,6 +87,15 @@ def test_defaults_then_base_then_file_then_overrides(tmp_path):
     assert (config.views.blur, config.views.solarize) == ((0, 0), (0, 0.2))
 
 
+def test_another_method_drops_what_only_the_presets_method_uses():
+    for name in ("lejepa", "mae", "byol"):
+        method = load_config("cifar10/quick", [f"method.name={name}"]).method
+        assert method.hidden_dim == 512 and not hasattr(method, "temperature")
+    assert load_config("cifar10/quick", ["method.name=supcon"]).method.temperature == 0.2
+    with pytest.raises(UserError, match=r"lejepa does not use method\.temperature"):
+        load_config("cifar10/quick", ["method.temperature=0.2", "method.name=lejepa"])
+
+
 def test_dino_has_small_crops_only_above_64_px():
     assert build_config({}, ["method.name=dino"]).views.sizes == [224] * 2 + [96] * 8
     assert build_config({}, ["method.name=dino", "views.size=64"]).views.sizes == [64, 64]

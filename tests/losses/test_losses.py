@@ -18,7 +18,7 @@ from tests import dense
 
 def randn(*shape, seed=0):
     generator = torch.Generator().manual_seed(seed)
-    return torch.randn(*shape, generator=generator, dtype=torch.float64).requires_grad_()
+    return torch.randn(shape, generator=generator, dtype=torch.float64).requires_grad_()
 
 
 def assert_same_with_gradient(ours, reference, rows):
@@ -41,6 +41,29 @@ def test_tiled_losses_equal_the_dense_formulas(images, tile, temperature):
             assert_same_with_gradient(result, reference(*inputs, temperature), rows)
             assert_close(ours(*inputs, temperature), result.mean())
             assert_close(ours(*inputs, temperature, "sum"), result.sum())
+
+
+@given(
+    st.lists(st.sampled_from([-2, -1, 0, 1, 2**62, 2**62 + 1]), min_size=1, max_size=20),
+    st.sampled_from([2, 6, 512]),
+    st.sampled_from([0.001, 0.5]),
+)
+def test_supcon_equals_the_dense_formula(labels, tile, temperature):
+    rows, labels = randn(2 * len(labels), 5), torch.tensor(labels)
+    with patch.dict(tiles.TILE_ROWS, cpu=tile):
+        result = losses.supervised_contrastive_loss(rows, labels, temperature, "none")
+        assert_same_with_gradient(result, dense.supcon(rows, labels, temperature), rows)
+    assert_close(losses.supervised_contrastive_loss(rows, labels, temperature), result.mean())
+
+
+def test_supcon_keeps_no_matrix_and_without_labels_is_nt_xent():
+    rows, kept = randn(600, 4), []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda it: kept.append(it.numel()) or it, lambda it: it
+    ):
+        ours = losses.supervised_contrastive_loss(rows, torch.full((300,), -1), 0.1)
+    assert max(kept) <= rows.numel()
+    assert_same_with_gradient(ours, losses.contrastive_loss(rows, 0.1), rows)
 
 
 @pytest.mark.parametrize("gamma", [0.5, 2])
@@ -77,6 +100,7 @@ def test_extremes_stay_finite_and_a_zero_row_gets_no_gradient(dtype, temperature
         losses.contrastive_loss(rows, temperature, focal_gamma=0.3),
         losses.decoupled_contrastive_loss(rows, temperature),
         losses.query_key_loss(rows, rows, temperature),
+        losses.supervised_contrastive_loss(rows, torch.tensor([0, -1, 0, 1]), temperature),
         losses.cosine_sim_loss(rows, rows),
     ):
         (gradient,) = torch.autograd.grad(loss, rows)
@@ -124,6 +148,8 @@ def test_bad_arguments():
         lambda: losses.contrastive_loss(rows[:3]),
         lambda: losses.contrastive_loss(rows, 1, "average"),
         lambda: losses.contrastive_loss_best_worst(4, 0),
+        lambda: losses.supervised_contrastive_loss(rows, classes),
+        lambda: losses.supervised_contrastive_loss(rows, rows[0]),
         lambda: losses.cosine_sim_loss(rows, rows[:2]),
         lambda: losses.cosine_sim_loss(rows, rows, "average"),
         lambda: losses.focal_loss(rows, classes[:3], 1),

@@ -26,7 +26,7 @@ from dist_ssl.models.tokens import Mask
 def crops_of(images, depth_draws=None):
     numbers = torch.arange(len(images))
     draws = torch.zeros(len(images), 9) if depth_draws is None else depth_draws
-    return Crops(images, numbers, numbers, numbers, draws, Rows(1, None, (len(images),)), (0,))
+    return Crops(images, *[numbers] * 4, draws, Rows(1, None, (len(images),)), (0,))
 
 
 def adapted(module):

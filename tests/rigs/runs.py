@@ -42,6 +42,10 @@ METHODS["dinov2"] = [
     "model.args={depth: 1, patch_size: 8, embed_dim: 16}",
     "views.size=32",
 ]
+SMALL_CROP = ["views.small_crops=1", "views.small_size=16"]
+METHODS["lejepa"] = ["method.name=lejepa", "method.directions=8", *SMALL_CROP]
+METHODS["supcon"] = ["method.name=supcon", *SMALL_CROP]
+METHODS["mae"] = ["method.name=mae", "method.decoder_depth=1", *METHODS["dinov2"][-3:]]
 DISTILL = ["method.name=distill", f"method.teacher={TEACHER}", "method.teacher_size=40"]
 METHODS["distill-once"] = [*DISTILL, "method.teacher_pass=once"]
 METHODS["distill-each-view"] = [*DISTILL, "method.teacher_pass=each_view"]

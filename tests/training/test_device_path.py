@@ -60,7 +60,9 @@ def compiled_run(world, settings, backend):
         trained(step, 1)
     graphs = counter.frame_count
     state = trained(step, 2)
-    assert counter.frame_count == graphs >= 5, "a later step compiled again"
+    # With no loss across chunks, there are only the views, the backbone and the head.
+    least = 3 if "method.name=mae" in settings else 5
+    assert counter.frame_count == graphs >= least, "a later step compiled again"
     parts = max((len(it.buckets) for it in splitters), default=0)
     return state, collectives_so_far()[before:], parts, bool((step.chunks.counts == 0).any())
 
@@ -85,8 +87,9 @@ def test_compiled_ranks_equal_one_eager_process_and_keep_in_step(ranks, method, 
         ["views.solarize=[0.5,0.5]", "method.focal_gamma=0.5", "method.temperature=0.01"],
         [*METHODS["dino"], *VIT, "method.head_batch_norm=true"],
         [*VIT, "method.name=tests.rigs.plugins:FillsInAndContrasts"],
+        *(METHODS[name] for name in ("lejepa", "supcon", "mae")),
     ],
-    ids=["simclr", "dino", "own-passes"],
+    ids=["simclr", "dino", "own-passes", "lejepa", "supcon", "mae"],
 )
 def test_one_compiled_rank_has_no_breaks_no_recompiles_and_eager_results(settings):
     ((state, *_),) = on_ranks(1, compiled_run, settings, QUICK_BACKEND)

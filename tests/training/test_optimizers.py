@@ -42,3 +42,12 @@ def test_layer_decay_is_by_block_and_stays_by_stage_in_a_run_that_began_so(began
     state = State(config, blueprint, Hardware(config.train, torch.device("cpu")))
     scales = {it["lr_scale"] for it in state.optimizer.param_groups}
     assert scales == {0.5**depth for depth in range(rates)}
+
+
+@pytest.mark.parametrize("name", ["adamw", "muon"])
+def test_the_second_beta(name):
+    bias = nn.Parameter(torch.ones(3))
+    optimizer = build_optimizer([[bias]], nn.Identity(), Optim(name=name, beta2=0.75))
+    bias.grad = torch.ones(3)
+    optimizer.step()
+    assert_close(optimizer.state[bias]["exp_avg_sq"], torch.full((3,), 0.25))
