@@ -19,7 +19,6 @@ from dist_ssl.models.heads import mlp, per_view
 _LARGEST_SIZE_WITHOUT_SMALL_CROPS = 64
 # Epps and Pulley's test, by the trapezoid rule from -3 to 3. Frequency 0 never has an error.
 _SPACING, _KNOTS = 3 / 16, 16
-_FREQUENCIES = [_SPACING * (1 + it) for it in range(_KNOTS)]
 
 
 def lejepa_loss(projections: Tensor, directions: Tensor, weight: float, shares: Shares) -> Tensor:
@@ -52,31 +51,33 @@ class _WaveSums(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor) -> Tensor:
         ctx.save_for_backward(values)
-        ctx.slopes = best_form(_wave_slopes)
-        return _wave_sums(values.detach())
+        ctx.add_slopes, plain = best_form(_add_slopes), values.detach()
+        return torch.stack([_wave_sums(plain, it) for it in _frequencies(values)])
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> Tensor:
-        return ctx.slopes(ctx.saved_tensors[0].detach(), upstream)
+        values = ctx.saved_tensors[0].detach()
+        slopes = torch.zeros_like(values)
+        for frequency, of_sums in zip(_frequencies(values), upstream, strict=True):
+            ctx.add_slopes(slopes, values, frequency, of_sums)
+        return slopes
+
+
+def _frequencies(like: Tensor) -> Tensor:
+    """As a tensor, so that one compiled function serves them all."""
+    return _SPACING * torch.arange(1, _KNOTS + 1, dtype=like.dtype, device=like.device)
 
 
 @fused
-def _wave_sums(values: Tensor) -> Tensor:
-    sums = []
-    for frequency in _FREQUENCIES:
-        angles = frequency * values
-        sums.append(torch.stack([angles.cos().sum(1), angles.sin_().sum(1)]))
-    return torch.stack(sums)
+def _wave_sums(values: Tensor, frequency: Tensor) -> Tensor:
+    angles = frequency * values
+    return torch.stack([angles.cos().sum(1), angles.sin_().sum(1)])
 
 
-def _wave_slopes(values: Tensor, upstream: Tensor) -> Tensor:
-    slopes = torch.zeros_like(values)
-    for frequency, (of_cos, of_sin) in zip(_FREQUENCIES, upstream[:, :, :, None], strict=True):
-        angles = frequency * values
-        slopes.addcmul_(angles.cos(), frequency * of_sin)
-        slopes.addcmul_(angles.sin_(), -frequency * of_cos)
-    return slopes
+def _add_slopes(slopes: Tensor, values: Tensor, frequency: Tensor, upstream: Tensor) -> None:
+    angles, (of_cos, of_sin) = frequency * values, frequency * upstream[:, :, None]
+    slopes.addcmul_(angles.cos(), of_sin).addcmul_(angles.sin_(), -of_cos)
 
 
 @fused
@@ -89,9 +90,9 @@ def _statistic(sums: Tensor, images: int) -> Tensor:
 
 def _normal_and_weights(like: Tensor) -> tuple[Tensor, Tensor]:
     """At each frequency: the normal's characteristic function, and what an error there counts."""
-    knots = torch.arange(1, _KNOTS + 1, dtype=like.dtype, device=like.device)
-    normal = (-(_SPACING * knots).square() / 2).exp()
-    return normal, normal * _SPACING * (1 + (knots < _KNOTS))
+    frequencies = _frequencies(like)
+    normal = (-frequencies.square() / 2).exp()
+    return normal, normal * _SPACING * (1 + (frequencies < frequencies[-1]))
 
 
 class LeJEPA(Method):
