@@ -46,6 +46,7 @@ def test_the_demo_and_the_presets_from_a_wheel(tmp_path):
 def test_a_preset_takes_a_step(tmp_path, shards, name):
     small = ["views.size=32", "train.batch_size=4", "train.steps=1", "optim.warmup_epochs=0"]
     small += ["views.small_size=16", "method.hidden_dim=32", "method.out_dim=16", "data.workers=0"]
+    small += ["views.start_size=null"]
     assert (
         "images/s"
         in Job("doctor", name, f"data.train={shards}", *small, cwd=tmp_path).succeeds().stdout

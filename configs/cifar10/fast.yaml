@@ -1,0 +1,24 @@
+# cifar10/quick with Muon and growing views.
+#   torchrun --nproc-per-node 2 -m dist_ssl train cifar10/fast \
+#       data.train=shards/train eval.train=shards/train eval.test=shards/test
+# Source: our own. Expect: see docs/fast.md for what is measured by us. It has not run on a GPU.
+views:
+  size: 32
+  start_size: 16
+  min_scale: 0.3
+  jitter: [0.4, 0.4, 0.4, 0.1]
+  blur: [0.0, 0.0]
+model:
+  backbone: convnet
+method:
+  name: simclr
+  temperature: 0.2
+  hidden_dim: 512
+  out_dim: 128
+optim:
+  name: muon
+  lr: 1e-2
+  weight_decay: 0.1
+train:
+  batch_size: 256
+  epochs: 4
