@@ -84,8 +84,9 @@ def _rehearse(state: State, real: Chunks, clock: Clock, hardware: Hardware) -> N
 def _host_limit(node_ranks: int) -> AbstractContextManager[Any]:
     """By all of the memory and not what is free, so that each launch on a machine chooses alike."""
     quota = Path("/sys/fs/cgroup/memory.max")
-    limits = [psutil.virtual_memory().total, quota.read_text().strip() if quota.exists() else "max"]
-    room = min(int(it) for it in limits if it != "max") * _SHARE_OF_HOST_MEMORY / node_ranks
+    limit = quota.read_text().strip() if quota.exists() else "max"
+    memory = min(psutil.virtual_memory().total, float("inf" if limit == "max" else limit))
+    room = memory * _SHARE_OF_HOST_MEMORY / node_ranks
     seen: set[int] = set()
 
     def count(tensor: Tensor) -> Tensor:
