@@ -118,6 +118,25 @@ def status(
     show(json.dumps(found) if as_json else describe_status(found))
 
 
+@app.command()
+def compare(
+    paths: Annotated[list[Path], typer.Argument(help="Run folders, or folders that hold them.")],
+    as_json: Annotated[bool, typer.Option("--json", help="For scripts.")] = False,
+    html: Annotated[
+        Path | None, typer.Option(help="Also write this page, with the runs' curves together.")
+    ] = None,
+) -> None:
+    """Show a row for each run: its state, time and scores, and the settings that differ."""
+    from dist_ssl.reporting.comparison import compare_runs
+    from dist_ssl.reporting.comparison_views import as_text, write_page
+
+    comparison = compare_runs(local_path(it, "PATH") for it in paths)
+    if html:
+        write_page(comparison, local_path(html, "--html"))
+        say(f"Wrote {html}")
+    show(json.dumps(comparison.rows, default=str) if as_json else as_text(comparison))
+
+
 @app.command(name="eval")
 def evaluate(model: Model, settings: Settings = None) -> None:
     """Score the features by kNN and a linear probe. Also runs under torchrun."""

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import re
+import shutil
 import signal
 import sys
 import threading
@@ -66,7 +67,8 @@ def test_python_gives_the_commands_results_and_leaves_nothing(
     tmp_path, shards, photos, test_photos, unbroken
 ):
     job = Job(tmp_path, shards, photos, test_photos, target=call_everything_twice).succeeds()
-    command = Job("eval", unbroken, f"eval.train={photos}", f"eval.test={test_photos}").succeeds()
+    scored = shutil.copytree(unbroken, tmp_path / "command")
+    command = Job("eval", scored, f"eval.train={photos}", f"eval.test={test_photos}").succeeds()
     assert job.stdout == 2 * command.stdout
     for name in "ab":
         assert_same_state(tmp_path / name, unbroken)

@@ -4,6 +4,7 @@ from typing import Any
 
 from dist_ssl.config.fields import is_url
 from dist_ssl.config.schema import Config
+from dist_ssl.config.trees import dotted
 from dist_ssl.errors import UserError
 
 # The data set is compared by its content, so where it lies is free.
@@ -29,13 +30,7 @@ _FREE_IN_A_BRANCH = ("optim.", "train.epochs", "train.steps", "train.branch_from
 
 def flatten(config: Config) -> dict[str, Any]:
     """The saved form, under dotted keys."""
-    flat = {}
-    for name, value in config.saved().items():
-        if isinstance(value, dict):
-            flat.update({f"{name}.{key}": item for key, item in value.items()})
-        else:
-            flat[name] = value
-    return flat
+    return dotted(config.saved())
 
 
 def fixed_settings(config: Config) -> dict[str, Any]:

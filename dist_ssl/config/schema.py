@@ -231,6 +231,8 @@ class Log(Section):
     """Measures of the features that need no labels, and their warnings."""
     pictures: bool = True
     """Augmented pairs and nearest neighbours in the report."""
+    tensorboard: bool = False
+    """Also write event files to `tensorboard/` in the run folder."""
     profile_at_step: Count | None = None
     """Record a profiler trace of this step and the next two."""
 

@@ -31,6 +31,17 @@ def _merge(under: Tree, over: Tree) -> Tree:
     return merged
 
 
+def dotted(tree: Tree) -> dict[str, Any]:
+    """Each section's settings under keys such as `optim.lr`. Their values stay whole."""
+    flat = {}
+    for name, value in tree.items():
+        if isinstance(value, dict):
+            flat.update({f"{name}.{key}": item for key, item in value.items()})
+        else:
+            flat[name] = value
+    return flat
+
+
 def of_overrides(overrides: Overrides) -> list[Tree]:
     """One layer for each."""
     if isinstance(overrides, Mapping):

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from dist_ssl.config.changes import flatten
 from dist_ssl.config.schema import Eval
 from dist_ssl.config.trees import Overrides
 from dist_ssl.distributed.collectives import groups
@@ -17,6 +18,8 @@ from dist_ssl.evaluation.knn import knn_score
 from dist_ssl.evaluation.labelled import Labelled, open_labelled_sets
 from dist_ssl.evaluation.of_run import StartOn, open_extractor
 from dist_ssl.evaluation.probe import Probe
+from dist_ssl.runs.checkpoints import Checkpoint
+from dist_ssl.runs.evaluations import leave_scores
 from dist_ssl.trained.sources import Place
 
 _WITHHELD = 5  # at most one image in this many, of each class
@@ -42,7 +45,7 @@ def score(
         linear = world.on_first(
             lambda: _linear_scores(bank, test, knn.classes, config.eval, world.device)
         )
-    return {
+    scores = {
         "step": opened.model.weights.step,
         "knn_top1": knn.top1,
         "knn_error": knn.error,
@@ -52,6 +55,10 @@ def score(
         "test_samples": test.total,
         "overlap": test.overlap,
     }
+    if isinstance(checkpoint := opened.model.source.ours, Checkpoint):
+        settings = {key: it for key, it in flatten(config).items() if key.startswith("eval.")}
+        world.on_first(lambda: leave_scores(checkpoint.path, settings, scores))
+    return scores
 
 
 def rows_apart(bank: Labelled, test: Labelled) -> tuple[Tensor, Tensor]:

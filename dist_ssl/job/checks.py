@@ -12,6 +12,7 @@ from dist_ssl.errors import UserError
 from dist_ssl.evaluation.labelled import check_has_bank
 from dist_ssl.models.backbones import BackboneSpec, build_backbone
 from dist_ssl.models.own_module import is_object_name
+from dist_ssl.reporting.events import check_tensorboard
 
 
 def check_launch(config: Config, world: World, *, has_own_data: bool = False) -> None:
@@ -19,6 +20,8 @@ def check_launch(config: Config, world: World, *, has_own_data: bool = False) ->
         both = "Give either dataset= or data.train, and not both."
         none = "data.train is not set. Add data.train=PATH: a folder of images or shards, or a URL."
         raise UserError(both if has_own_data else none).on_all_ranks()
+    if config.log.tensorboard:
+        world.on_first(check_tensorboard)
     if config.train.batch_size < world.size:
         raise UserError(
             f"train.batch_size counts the images of all ranks, and {config.train.batch_size} is "

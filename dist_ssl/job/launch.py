@@ -122,7 +122,7 @@ def _train(
     order, step, fit = setup
     state, schedule, config = step.state, step.schedule, step.state.config
     last_evaluated = world.on_first(
-        lambda: outputs.begin(state.step, schedule.total_steps, resumes=origin.resumes),
+        lambda: outputs.begin(state.step, schedule, resumes=origin.resumes),
         stop_after=None,
     )
     stored = consult_teacher(state, dataset, outputs.run_dir, world, is_new=not origin.checkpoint)

@@ -24,6 +24,7 @@ from dist_ssl.runs.metrics import Row
 from dist_ssl.runs.status import Owner
 from dist_ssl.runs.store import Store
 from dist_ssl.trained.export import write_safetensors
+from dist_ssl.training.schedule import Schedule
 from dist_ssl.training.state import Snapshot, State
 
 
@@ -63,14 +64,15 @@ class Outputs:
             checkpoints.check_can_save(owner.store)
         return origin
 
-    def begin(self, step: int, total_steps: int, *, resumes: bool) -> int | None:
+    def begin(self, step: int, schedule: Schedule, *, resumes: bool) -> int | None:
         """Return the last step that an earlier launch evaluated."""
         if not (owner := self._owner):
             return None
         self._step, self._saved_step = step, step if resumes else None
         owner.begin(
             step=step,
-            total_steps=total_steps,
+            total_steps=schedule.total_steps,
+            batch_size=schedule.batch_size,
             world_size=self.ranks.size,
             wandb_id=self._run_id,
             checkpoint_step=self._saved_step,
@@ -83,7 +85,7 @@ class Outputs:
             owner.store.remove(GALLERY)
             forget_best(owner.store)
         self._reporter = Reporter(
-            owner.store, self.config, total_steps, self._saved_step, self._run_id
+            owner.store, self.config, schedule.total_steps, self._saved_step, self._run_id
         )
         self._stack.callback(self._reporter.close)
         return self._reporter.last_evaluated

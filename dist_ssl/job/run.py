@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from dist_ssl.reporting.report import curves_html
+from dist_ssl.reporting.curves import curves_html
 from dist_ssl.runs.metrics import Row, read_rows
 from dist_ssl.runs.status import read_status
 

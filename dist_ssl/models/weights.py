@@ -23,7 +23,7 @@ from dist_ssl.models.patches import resampled
 from dist_ssl.runs import checkpoints, folder
 
 # One key, because safetensors writes several in no fixed order. Version 2 has `pixels`.
-METADATA_KEY, VERSION = "dist_ssl", 2
+VERSION = 2
 # What training scripts save beside their weights, such as their arguments and learning rates.
 _PASSED_OVER = (
     *("argparse.Namespace", "types.SimpleNamespace", "pathlib.PosixPath"),
@@ -74,7 +74,7 @@ class Weights:
 
     def as_bytes(self, description: dict[str, Any]) -> bytes:
         about = json.dumps({"version": VERSION, **description})
-        return safetensors.torch.save(self.tensors, {METADATA_KEY: about})
+        return safetensors.torch.save(self.tensors, {folder.METADATA_KEY: about})
 
     def write(self, path: Path, description: dict[str, Any]) -> None:
         write_atomically(path, self.as_bytes(description))
@@ -194,7 +194,7 @@ def _read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any] | N
     try:
         with safetensors.safe_open(path, "pt") as file:
             tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-            return tensors, json.loads((file.metadata() or {}).get(METADATA_KEY, "null"))
+            return tensors, json.loads((file.metadata() or {}).get(folder.METADATA_KEY, "null"))
     except (safetensors.SafetensorError, ValueError) as error:
         raise UserError(f"{path} is not a whole safetensors file: {error}.") from None
 

@@ -8,6 +8,7 @@ from datetime import timedelta
 from dist_ssl.config.schema import Config
 from dist_ssl.console import LiveOutput, in_notebook, say
 from dist_ssl.errors import Stopped
+from dist_ssl.reporting.events import Events, forget_events
 from dist_ssl.reporting.report import Report, neighbour_sheets
 from dist_ssl.reporting.tracker import Tracker
 from dist_ssl.runs import folder
@@ -20,6 +21,7 @@ _SECONDS_BETWEEN_LIVE_CURVES = 2
 _SECONDS_FOR_WANDB = {"interrupted": 10, "failed": 20, "paused": 45, "finished": 45}
 _SECONDS_FOR_AN_ARTIFACT = 900
 _REPORT, _PICTURES, _WANDB = "Drawing the report", "Saving a picture", "Logging to W&B"
+_EVENTS = "Writing TensorBoard's events"
 _SHOWN = {
     "loss": "loss {:.4f}",
     "lr": "lr {:.2e}",
@@ -62,6 +64,11 @@ class Reporter:
             for step, path in neighbour_sheets(run_dir):
                 if resumed_at is None or step > resumed_at:
                     store.remove(f"{folder.PICTURES}/{path.name}")
+        self._events: Events | None = None
+        with self.guard(_EVENTS):
+            forget_events(store)
+            if config.log.tensorboard:
+                self._events = Events(store, read_rows(run_dir))
         with self.guard(_WANDB):
             self.tracker.start()
 
@@ -83,6 +90,9 @@ class Reporter:
         self._note(row)
         with self.guard(_WANDB):
             self.tracker.log(row)
+        if self._events:
+            with self.guard(_EVENTS):
+                self._events.add(row)
         if "loss" not in row or time.monotonic() - self._reported_at > _SECONDS_BETWEEN_REPORTS:
             with self.guard(_REPORT):
                 self.report.write("running", row["step"])
@@ -119,6 +129,9 @@ class Reporter:
         """Leave no thread, process or open file. A W&B run that is still open ends as failed."""
         self.finish_tracking("failed")
         self.metrics.close()
+        if self._events:
+            with self.guard(_EVENTS):
+                self._events.close()
 
     def _note(self, row: Row) -> None:
         if "loss" not in row:

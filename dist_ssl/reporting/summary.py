@@ -11,7 +11,7 @@ from dist_ssl.runs.metrics import read_rows
 from dist_ssl.runs.status import is_live, read_status
 
 
-def gather_status(run_dir: Path) -> dict[str, Any]:
+def true_status(run_dir: Path) -> dict[str, Any]:
     """`state` is `died` for a run that claims to be running and is not."""
     status = read_status(run_dir)
     if not status:
@@ -20,6 +20,11 @@ def gather_status(run_dir: Path) -> dict[str, Any]:
         # It may have ended in good order between the two looks.
         status = read_status(run_dir)
         status["state"] = "died" if status["state"] == "running" else status["state"]
+    return status
+
+
+def gather_status(run_dir: Path) -> dict[str, Any]:
+    status = true_status(run_dir)
     latest = {("training" if "loss" in row else "evaluation"): row for row in read_rows(run_dir)}
     latest.get("training", {}).pop("keys", None)
     return {**status, **latest, "checkpoint_step": max(checkpoints.saved(run_dir), default=None)}

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import safetensors
 
-from dist_ssl.models.weights import METADATA_KEY
 from dist_ssl.runs import folder
 from dist_ssl.runs.metrics import Row
 
@@ -36,9 +35,9 @@ def find_best(run_dir: Path) -> tuple[str | None, Best | None]:
     for name in _NAMES:
         with (
             suppress(OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError),
-            safetensors.safe_open(run_dir / name, "pt") as file,
+            safetensors.safe_open(run_dir / name, "numpy") as file,
         ):
-            about = json.loads(file.metadata()[METADATA_KEY])
+            about = json.loads(file.metadata()[folder.METADATA_KEY])
             return name, Best(*(about[key] for key in Best._fields))
     return next((it for it in _NAMES if not os.path.lexists(run_dir / it)), None), None
 

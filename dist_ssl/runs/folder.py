@@ -21,7 +21,9 @@ from dist_ssl.runs import checkpoints, metrics
 from dist_ssl.runs.status import LOCK, STATUS, Owner, read_status
 
 CONFIG, BACKBONE, REPORT = "config.yaml", "backbone.safetensors", "report.html"
-BEST, PICTURES, PROFILE = "best.safetensors", "pictures", "profile"
+BEST, PICTURES, PROFILE, TENSORBOARD = "best.safetensors", "pictures", "profile", "tensorboard"
+# Under this, a weights file has JSON on its backbone and preprocessing.
+METADATA_KEY = "dist_ssl"
 _OUR_FILES = (STATUS, CONFIG, BACKBONE, BEST, REPORT, metrics.NAME)
 _OUR_NAMES = (*_OUR_FILES, PICTURES, PROFILE, checkpoints.FOLDER)
 

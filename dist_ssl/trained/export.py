@@ -19,8 +19,9 @@ from dist_ssl.config.trees import Overrides
 from dist_ssl.console import say
 from dist_ssl.errors import UserError, missing_extra
 from dist_ssl.files import sync
-from dist_ssl.models.weights import METADATA_KEY, VERSION, Weights, weights_file
+from dist_ssl.models.weights import VERSION, Weights, weights_file
 from dist_ssl.runs import checkpoints
+from dist_ssl.runs.folder import METADATA_KEY
 from dist_ssl.trained.opening import Model, Preprocess, open_model
 from dist_ssl.trained.sources import Place
 from dist_ssl.trained.timm_folder import write_folder

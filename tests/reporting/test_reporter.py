@@ -5,7 +5,7 @@ import re
 import pytest
 
 from dist_ssl.config.loading import load_config
-from dist_ssl.reporting.report import curves_html
+from dist_ssl.reporting.curves import curves_html
 from dist_ssl.reporting.reporter import Reporter
 from dist_ssl.runs.store import Store
 from tests.rigs.jobs import column

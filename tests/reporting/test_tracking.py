@@ -11,8 +11,8 @@ import yaml
 
 from dist_ssl.config.loading import load_config
 from dist_ssl.monitoring import alarms
+from dist_ssl.reporting.curves import Curve
 from dist_ssl.reporting.dashboard import build_workspace
-from dist_ssl.reporting.report import Curve
 from tests.rigs import files, jobs
 from tests.rigs.jobs import ROOT, Job, column, rows, status, wait_for_step, wait_until
 from tests.rigs.runs import arguments, assert_same_state, train

@@ -1,0 +1,81 @@
+"""A comparison of runs as a table for the terminal, and as a page that opens offline."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from dist_ssl.console import printable
+from dist_ssl.errors import UserError
+from dist_ssl.files import write_atomically
+from dist_ssl.reporting.comparison import Comparison
+from dist_ssl.reporting.curves import TEMPLATES, together_html
+from dist_ssl.reporting.reporter import duration
+
+_LEGEND = (
+    "Time is that of the training steps. Start, best and end are kNN (%) during training, and rank "
+    "is the last effective rank. eval kNN and linear are from the latest `eval` at the last step."
+)
+
+
+def _cells(row: dict[str, Any]) -> dict[str, str]:
+    def score(found: dict[str, Any] | None, kind: str = "knn", *, error: bool = True) -> str:
+        if not found or found.get(f"{kind}_top1") is None:
+            return ""
+        spread = found.get(f"{kind}_error") if error else None
+        return f"{found[f'{kind}_top1']:.1f}" + ("" if spread is None else f" ± {spread:.1f}")
+
+    best, rank = row["best"], row["effective_rank"]
+    return {
+        "run": row["run"],
+        "state": row["state"],
+        "steps": f"{row['step']:,}/{row['total_steps']:,}" if row["total_steps"] else "",
+        "time": duration(row["seconds"]),
+        "start": score(row["start"], error=False),
+        "best": f"{score(best, error=False)} at {best['step']:,}" if best else "",
+        "end": score(row["end"]),
+        "eval kNN": score(row["eval"]),
+        "linear": score(row["eval"], "linear"),
+        "rank": "" if rank is None else f"{rank:.1f}",
+        "settings": " ".join(f"{key}={_as_typed(it)}" for key, it in row["settings"].items()),
+    }
+
+
+def _as_typed(value: Any) -> str:
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=str)
+
+
+def _table(comparison: Comparison) -> list[list[str]]:
+    """The titles, then a row for each run. A column with nothing in it is left out."""
+    rows = list(map(_cells, comparison.rows))
+    titles = [title for title in rows[0] if any(row[title] for row in rows)]
+    return [titles, *([_one_line(row[title]) or "-" for title in titles] for row in rows)]
+
+
+def _one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n")
+
+
+def as_text(comparison: Comparison) -> str:
+    table = _table(comparison)
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+
+
+def write_page(comparison: Comparison, path: Path) -> None:
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"--html names the page to write, and {path} does not end in .html.")
+    page = TEMPLATES.get_template("comparison.html").render(
+        name=f"{len(comparison.rows):,} run{'s' * (len(comparison.rows) > 1)}",
+        table=_table(comparison),
+        legend=_LEGEND,
+        curves=together_html({_one_line(name): it for name, it in comparison.curves.items()}),
+    )
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, page)
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}.") from None
