@@ -22,7 +22,8 @@ def outline(spec: BackboneSpec) -> nn.Module | None:
 
 def check_patches(backbone: nn.Module | None, name: str, views: Views) -> None:
     patch = _size_step(backbone)
-    for key, size in (("size", views.size), ("small_size", views.sizes[-1])):
+    start = views.start_size or views.size
+    for key, size in (("size", views.size), ("small_size", views.sizes[-1]), ("start_size", start)):
         if size % patch:
             below = size - size % patch
             nearest = " or ".join(str(it) for it in (below, below + patch) if it)

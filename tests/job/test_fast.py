@@ -123,6 +123,7 @@ def test_only_a_stages_first_step_compiles_and_gives_eager_results():
     [
         (["views.start_size=17"], r"start_size \(17\) must not exceed views.size \(16\)"),
         (["method.name=examples.vicreg:VICReg", "views.small_crops=2"], "takes two views"),
+        ([*VIT, "views.start_size=12"], "Set views.start_size to 8 or 16"),
         ([*DROPS, "views.token_drop=1"], "less than 1"),
         ([*METHODS["dinov2"], "views.token_drop=0.5"], "Set views.token_drop=0"),
     ],
