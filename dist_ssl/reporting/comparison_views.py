@@ -13,7 +13,7 @@ from dist_ssl.reporting.reporter import duration
 
 _LEGEND = (
     "Time is that of the training steps. Start, best and end are kNN (%) during training, and rank "
-    "is the last effective rank. eval kNN and linear are from the latest `eval` at the last step."
+    "is the last effective rank. eval kNN and linear are from the latest eval at the last step."
 )
 
 
