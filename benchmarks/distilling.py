@@ -33,7 +33,7 @@ _LAYOUTS = [Layout(1, CORES, 0), Layout(CORES, 1, 0)]
 _TRAINED_ON, _HELD_OUT, _NEIGHBOURS = 500, 200, 20  # the first two, of each class
 _TIMED_STEPS, _PEERS_SECONDS = 6, 600
 # We are given this share of the steps that the peer takes.
-_OUR_STEPS = 1.0
+_OUR_STEPS = 0.5
 
 
 def _classes(inputs: Inputs, part: slice) -> Path:

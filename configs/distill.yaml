@@ -9,8 +9,8 @@ method:
   teacher_pass: once
 optim:
   name: adamw
-  lr: 2e-3
+  lr: 4e-3
   weight_decay: 1e-4
 train:
-  batch_size: 64
+  batch_size: 128
   epochs: 30

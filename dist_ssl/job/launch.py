@@ -85,7 +85,7 @@ def _launch(
     ending = "finished" if state.step == setup.step.schedule.total_steps else "paused"
     world.on_first(lambda: outputs.write_backbone(state), stop_after=None)
     world.on_first(lambda: outputs.end(ending), stop_after=None)
-    if ending == "finished" and state.network.frozen_teacher:
+    if ending == "finished" and state.network.frozen_teacher and world.local_rank == 0:
         remove_features(run_dir)
     reached = f"{ending.capitalize()} at step {state.step:,}. {outputs.verdict(ending)}"
     say(f"{reached.rstrip()} See {run_dir / folder.REPORT}")
@@ -125,7 +125,7 @@ def _train(
         lambda: outputs.begin(state.step, schedule, resumes=origin.resumes),
         stop_after=None,
     )
-    stored = consult_teacher(state, dataset, outputs.run_dir, world, is_new=not origin.checkpoint)
+    stored = consult_teacher(step, dataset, outputs.run_dir, world, is_new=not origin.checkpoint)
     extractor = Extractor(
         state.network.evaluated,
         state.spec,

@@ -29,7 +29,7 @@ from dist_ssl.job.teacher import BATCH, Lesson, Teaching
 from dist_ssl.loading.stored_features import StoredFeatures, data_key
 from dist_ssl.methods.distill import Distill
 from dist_ssl.storage.seals import seal, unseal
-from dist_ssl.training.state import State
+from dist_ssl.training.step import Step
 
 FOLDER = "teacher-features"
 # Enough parts to share out and to lose little at a kill, and few enough to keep as files.
@@ -37,11 +37,12 @@ _PARTS, _MOST_BATCHES_IN_A_PART = 64, 64
 
 
 def consult_teacher(
-    state: State, dataset: Dataset, run_dir: Path, world: World, *, is_new: bool
+    step: Step, dataset: Dataset, run_dir: Path, world: World, *, is_new: bool
 ) -> Callable[[np.ndarray], np.ndarray] | None:
     """All that a frozen teacher does before the first step of a launch. If that is all that it
     does, return what gives its `(N, D)` features of `(N,)` samples. A collective.
     """
+    state, schedule = step.state, step.schedule
     teacher, method = state.network.frozen_teacher, state.network.method
     if not (teacher and isinstance(method, Distill)):
         return None
@@ -49,8 +50,10 @@ def consult_teacher(
     say(f"The teacher is {method.settings.teacher}, at {teacher.spec.size} px.")
     if is_new:
         method.set_centres(*teaching.centres())
-    if teacher.sees_each_view:
+    if teacher.sees_each_view or state.step >= schedule.last_step:
         return None
+    if schedule.total_steps < schedule.steps_per_epoch:
+        say("This run is shorter than an epoch, so method.teacher_pass=each_view would be quicker.")
     store = _store_features(teaching, run_dir, method.settings.teacher_cache)
     teacher.release()
     return store.rows
