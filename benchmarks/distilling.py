@@ -32,8 +32,8 @@ from tests.rigs.steps import bare_step, random_batch
 _LAYOUTS = [Layout(1, CORES, 0), Layout(CORES, 1, 0)]
 _TRAINED_ON, _HELD_OUT, _NEIGHBOURS = 500, 200, 20  # the first two, of each class
 _TIMED_STEPS, _PEERS_SECONDS = 6, 600
-# We are given this share of the steps that the peer takes.
-_OUR_STEPS = 0.5
+# As a multiple of the peer's. With the teacher's pass, these should fill just under half its time.
+_OUR_STEPS = 1.25
 
 
 def _classes(inputs: Inputs, part: slice) -> Path:
