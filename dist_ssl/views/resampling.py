@@ -1,7 +1,7 @@
 """Pillow's bilinear filter for `(H, W, C)` arrays of any type and channels, in float32.
 
 Each side is resized as sums of whole rows, which torch's bag look-up does in SIMD. Its
-`interpolate` works a pixel at a time on floats, and takes three times as long.
+`interpolate` works a pixel at a time on floats, which is slower.
 """
 
 from functools import lru_cache
