@@ -72,8 +72,11 @@ def _unbiased(variance: Tensor, count: Tensor) -> Tensor:
 
 def _over_ranks(sums: Tensor) -> Tensor:
     """In the form that the compiler keeps in order among the other collectives."""
+    if world_size() == 1:
+        return sums
     group: Any = groups.batch_norm or dist.group.WORLD
-    return sums if world_size() == 1 else _functional_collectives.all_reduce(sums, "sum", group)
+    # Given the group itself, torch guards on a setting that a hit in its compile cache touches.
+    return _functional_collectives.all_reduce(sums, "sum", group.group_name)
 
 
 def _by_view(values: Tensor, views: int, dtype: torch.dtype) -> tuple[Tensor, list[int]]:

@@ -59,7 +59,7 @@ def test_a_step_has_the_loss_gradients_and_centres_of_the_dense_formulas(more, m
     before, network = copy.deepcopy(trained(step)), whole.state.network
     network.load_state_dict(before)
     batch = random_batch(step)
-    loss, *means = dense_step(network, whole._inputs.of(batch, 2)(0))
+    loss, *means = dense_step(network, whole._inputs.of(batch, 2, 32)(0))
     loss.backward()
     assert_close(step(batch).loss, loss.detach(), rtol=0, atol=1e-10)
     ours, expected = (

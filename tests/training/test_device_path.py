@@ -62,7 +62,7 @@ def compiled_run(world, settings, backend):
     state = trained(step, 2)
     # With no loss across chunks, there are only the views, the backbone and the head.
     least = 3 if "method.name=mae" in settings else 5
-    assert counter.frame_count == graphs >= least, "a later step compiled again"
+    assert counter.frame_count == graphs >= least, f"{graphs} graphs, then {counter.frame_count}"
     parts = max((len(it.buckets) for it in splitters), default=0)
     return state, collectives_so_far()[before:], parts, bool((step.chunks.counts == 0).any())
 
