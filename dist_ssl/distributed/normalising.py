@@ -49,7 +49,9 @@ def normalise(
     weight = input.new_ones(input.shape[1], dtype=dtype) if weight is None else weight
     bias = torch.zeros_like(weight) if bias is None else bias
     if torch.compiler.is_compiling() or input.is_meta:
-        return _Fusable.apply(input, weight, bias, eps, rows.views, rows.present)
+        output, mean, variance = _Fusable.apply(input, weight, bias, eps, rows.views, rows.present)
+        # Compiled by torch 2.11, they would tie the running statistics to this step's graph.
+        return output, mean.detach(), variance.detach()
     return _Normalise.apply(input, weight, bias, eps, rows.spans(len(input)))
 
 
@@ -81,7 +83,8 @@ def _over_ranks(sums: Tensor) -> Tensor:
 
 def _by_view(values: Tensor, views: int, dtype: torch.dtype) -> tuple[Tensor, list[int]]:
     """`(views * N, C, *)` to `(views, N, C, *)`, and the numbers of the dimensions `*`."""
-    return values.to(dtype).unflatten(0, (views, -1)), list(range(3, values.dim() + 1))
+    # torch 2.11 cannot trace the method of this name under a function mode.
+    return torch.unflatten(values.to(dtype), 0, (views, -1)), list(range(3, values.dim() + 1))
 
 
 class _Fusable(torch.autograd.Function):
