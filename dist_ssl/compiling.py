@@ -22,6 +22,12 @@ class Compiler:
     """`options` are those of `torch.compile`."""
 
     def __init__(self, **options: Any) -> None:
+        from torch._subclasses import FakeTensorMode
+
+        # With no GPU, torch 2.11 keeps a pointer into the first thread that enters this mode, and
+        # crashes once that thread has ended. Those that compile do end.
+        with FakeTensorMode():
+            pass
         self._compile = cache(partial(torch.compile, dynamic=False, **(options or OPTIONS)))
 
     @contextmanager
