@@ -21,7 +21,7 @@ from benchmarks import (
     training,
     views,
 )
-from benchmarks.contenders import Layout
+from benchmarks.contenders import named_layout
 from benchmarks.inputs import Inputs
 from benchmarks.peers import PATIENCE, PEERS, is_installed
 from tests.rigs.jobs import Job
@@ -55,13 +55,6 @@ OTHERS = {
 }
 
 
-def named_layout(text: str) -> tuple[str, str]:
-    name, _, layout = text.partition("=")
-    if name not in ("ours", "bare", *PEERS):
-        raise ValueError(name)
-    return name, str(Layout.parse(layout))
-
-
 def main() -> None:
     Job.patience = PATIENCE
     known = BESIDE_PEERS | OTHERS
@@ -81,6 +74,8 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.names) - set(known):
         parser.error(f"no such benchmark: {', '.join(unknown)}")
+    if unknown := set(dict(options.layout)) - {"ours", "bare", *PEERS}:
+        parser.error(f"no such contender: {', '.join(unknown)}")
     packages = ", ".join(
         f"{name} {version(name) if is_installed(name) else 'is absent'}"
         for name in ("torch", *PEERS)

@@ -26,6 +26,7 @@ class Work:
     # Past the batches that loaders can have ready while the first step warms up.
     warmup: int
     steps: int
+    compiles: bool = False
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,11 @@ class Layout:
 
     def __str__(self) -> str:
         return f"{self.ranks}x{self.threads}+{self.workers}"
+
+
+def named_layout(text: str) -> tuple[str, str]:
+    name, _, layout = text.partition("=")
+    return name, str(Layout.parse(layout))
 
 
 def _cli(layout: Layout, *arguments: str) -> None:
@@ -79,6 +85,7 @@ def ours(work: Work, layout: Layout, run_dir: Path) -> float:
         "optim.warmup_epochs": 0,
         "train.batch_size": work.batch,
         "train.precision": work.precision,
+        "train.compile": work.compiles,
         "train.steps": work.warmup + work.steps,
         "log.every_steps": work.warmup,
         "wandb.mode": "disabled",

@@ -32,8 +32,8 @@ from tests.rigs.steps import bare_step, random_batch
 _LAYOUTS = [Layout(1, CORES, 0), Layout(CORES, 1, 0)]
 _TRAINED_ON, _HELD_OUT, _NEIGHBOURS = 500, 200, 20  # the first two, of each class
 _TIMED_STEPS, _PEERS_SECONDS = 6, 600
-# As a multiple of the peer's. With the teacher's pass, these should fill just under half its time.
-_OUR_STEPS = 1.25
+# As a multiple of the peer's. With the teacher's pass, these stay well under half its time.
+_OUR_STEPS = 0.6
 
 
 def _classes(inputs: Inputs, part: slice) -> Path:
@@ -47,7 +47,9 @@ def _classes(inputs: Inputs, part: slice) -> Path:
     return folder
 
 
-def _ours(images: Path, out: Path, layout: Layout, steps: int, form: str) -> Path:
+def _ours(
+    images: Path, out: Path, layout: Layout, steps: int, form: str, optimizer: dict | None = None
+) -> Path:
     settings = {
         "run_dir": out,
         "data.train": images,
@@ -58,8 +60,6 @@ def _ours(images: Path, out: Path, layout: Layout, steps: int, form: str) -> Pat
         "method.teacher": f"timm/{peer.TEACHER}",
         "method.teacher_size": SIZE,
         "method.teacher_pass": form,
-        "optim.name": "adamw",
-        "optim.lr": peer.RATE,
         "train.batch_size": BATCH,
         "train.precision": PRECISION,
         "train.steps": steps,
@@ -68,7 +68,7 @@ def _ours(images: Path, out: Path, layout: Layout, steps: int, form: str) -> Pat
         "eval.every_epochs": 0,
         "checkpoint.milestones": 0,
     }
-    run_in(layout, "distill", settings)
+    run_in(layout, "distill", settings | (optimizer or {}))
     return out
 
 
@@ -85,7 +85,8 @@ def _layout(inputs: Inputs, name: str, rate: partial) -> Layout:
 
 
 def _our_rate(inputs: Inputs, images: Path, layout: Layout) -> float:
-    out = _ours(images, inputs.new_folder(), layout, WARMUP_STEPS + _TIMED_STEPS, "each_view")
+    steps, as_the_peer = WARMUP_STEPS + _TIMED_STEPS, {"optim.name": "adamw", "optim.lr": peer.RATE}
+    out = _ours(images, inputs.new_folder(), layout, steps, "each_view", as_the_peer)
     return harmonic_mean(column(out, "images_per_s")[-_TIMED_STEPS // WARMUP_STEPS :])
 
 

@@ -1,7 +1,7 @@
 """lightly-train's distillation, through its public function alone, and what both sides are given.
 
-It gets our precision, channels-last weights, allocator settings, batch, views, and AdamW at our
-peak rate.
+It gets our precision, channels-last weights, allocator settings, batch and views. It has no Muon, so
+it gets AdamW at the rate that was best for ours on validation data.
 """
 
 import math
@@ -23,7 +23,7 @@ from dist_ssl.distributed.world import World
 from dist_ssl.models.weights import host_copy
 
 TEACHER, STUDENT, SIZE = "vit_small_patch14_dinov2.lvd142m", "resnet18", 112
-BATCH, RATE, LEAST_CROP = 64, 2e-3, 0.5
+BATCH, RATE, LEAST_CROP = 64, 1e-3, 0.5
 # It multiplies the rate that it is given by the root of its batch over this one.
 _ITS_USUAL_BATCH = 1536
 WARMUP_STEPS = 2

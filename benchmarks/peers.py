@@ -132,7 +132,7 @@ def _lightly_train(world: World, work: Work, layout: Layout) -> None:
     else:
         model = torchvision.models.get_model(work.backbone)
     model.to(memory_format=torch.channels_last)
-    if world.device.type == "cuda":
+    if work.compiles:
         # It has no argument for this, and need not call the model's own `forward`.
         for part in model.children():
             part.compile(dynamic=False)
@@ -175,7 +175,7 @@ def _model(world: World, work: Work, head: Callable[[int], nn.Module]) -> nn.Mod
     backbone = build_backbone(BackboneSpec(work.backbone, work.size))
     model = nn.Sequential(backbone, head(feature_width(backbone, work.backbone, [work.size])))
     model.to(world.device, memory_format=torch.channels_last)
-    if world.device.type == "cuda":
+    if work.compiles:
         backbone.compile(dynamic=False)
     if world.size == 1:
         return model

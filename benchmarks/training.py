@@ -127,7 +127,8 @@ def on_gpu(inputs: Inputs) -> None:
         inputs, inputs.photo_files, "resnet50", 224, 128, warmup=40, steps=80, precision="bf16"
     )
     for backbone in ("resnet50", "timm/vit_small_patch16_224"):
-        rates = _race(inputs, replace(work, backbone=backbone), [layout], min(2, inputs.repeats))
+        own = replace(work, backbone=backbone, compiles=True)
+        rates = _race(inputs, own, [layout], min(2, inputs.repeats))
         _report(rates, 2, target_of_bare=0.9)
     print(*on_ranks(1, loss.on_gpu))
     batch_norm.run(inputs)

@@ -3,7 +3,7 @@
 #       model.backbone=timm/resnet18.a1_in1k
 # Source: our own. Expect: see docs/adapt.md (measured by us).
 views:
-  min_scale: 0.2
+  min_scale: 0.4
   # Without grey and hue, colour alone tells the images apart, and the features get worse.
   jitter: [0.4, 0.4, 0.4, 0.1]
   grey: 0.2
@@ -14,9 +14,10 @@ model:
   freeze_batch_norm: true  # new statistics would change what every pretrained layer computes
 method:
   name: refine
+  hidden_dim: 1024  # with no head, a ResNet that already suited the data got worse
 optim:
-  name: adamw
-  lr: 8e-4
+  name: muon
+  lr: 3e-3
   relative_lr: true  # one model's weights are 16 times the size of another's
   weight_decay: 1e-4
   clip_grad_norm: 3.0

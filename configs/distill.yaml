@@ -8,9 +8,9 @@ method:
   teacher: timm/vit_small_patch14_dinov2.lvd142m
   teacher_pass: once
 optim:
-  name: adamw
-  lr: 4e-3
-  weight_decay: 1e-4
+  name: muon
+  lr: 1e-2
+  weight_decay: 0.1
 train:
   batch_size: 128
   epochs: 30

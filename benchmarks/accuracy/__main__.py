@@ -4,18 +4,18 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.accuracy.races import RACES
+from benchmarks.accuracy.races import ON_A_CPU, RACES
 from benchmarks.accuracy.scoring import decoded, knn_of
 from benchmarks.accuracy.summary import Scored, plot_race, print_race
 from benchmarks.accuracy.timing import TIMES, time_run
-from benchmarks.contenders import Layout
-from benchmarks.inputs import ImageSet
-from dist_ssl.catalogue.pack import pack
+from benchmarks.contenders import Layout, named_layout
+from benchmarks.subsets import prepared
 from dist_ssl.config.loading import load_config
-from dist_ssl.demo import write_sample
 from dist_ssl.processes.workers import usable_cores
 
 SPLITS, PEER, PLOTTED = ("train", "test"), "lightly", "convnet"
+# The quickest for each on two cores.
+LAYOUTS = {"plain": "2x1+0", "fast": "1x2+0", PEER: "1x1+2"}
 # Seed by seed, so that a machine's drift hits the recipes alike. The peer is slow, and runs once.
 RUNS = [
     f"{race}/{name}/{seed}"
@@ -24,23 +24,6 @@ RUNS = [
     for name in recipes
     if name != PEER or seed == 0
 ]
-
-
-def training_set(folder: Path, cifar: Path | None) -> ImageSet:
-    """Fills `folder`, which is named after the data, with `images/SPLIT` and `shards`."""
-    images = folder / "images"
-    if not images.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        if folder.name == "fashion-mnist":
-            for split in SPLITS:
-                write_sample(split, images / split)
-        elif cifar:
-            images.symlink_to(cifar.absolute())
-        else:
-            raise SystemExit("Give --cifar, the folder that holds CIFAR-10's train and test.")
-    if not (folder / "shards/manifest.json").exists():
-        pack(images / "train", folder / "shards", shard_size=1000, max_side=None)
-    return ImageSet(images / "train", folder / "shards")
 
 
 def scored(folder: Path, data: Path, *, whole_curve: bool) -> Scored:
@@ -79,12 +62,15 @@ def main() -> None:
     parser.add_argument("results", type=Path, help="keeps each finished run, which is not repeated")
     parser.add_argument("parts", nargs="*", help="any of RACE, RACE/RECIPE/SEED and report")
     parser.add_argument("--cifar", type=Path, help="holds train and test, in class folders")
-    for option, default in (("--layout", "1x1+1"), ("--peer-layout", "1x1+2")):
-        parser.add_argument(
-            option, type=Layout.parse, default=default, help="RANKSxTHREADS+WORKERS"
-        )
+    parser.add_argument(
+        "--layout",
+        type=named_layout,
+        action="append",
+        default=[],
+        metavar="RECIPE=RANKSxTHREADS+WORKERS",
+    )
     options = parser.parse_intermixed_args()
-    results, parts = options.results.absolute(), options.parts or [*RACES, "report"]
+    results, parts = options.results.absolute(), options.parts or [*ON_A_CPU, "report"]
     if unknown := set(parts) - {*RACES, *RUNS, "report"}:
         parser.error(f"no such part: {', '.join(unknown)}. The runs are {', '.join(RUNS)}")
     for run in (it for part in parts for it in RUNS if part in (it, it.partition("/")[0])):
@@ -94,8 +80,8 @@ def main() -> None:
             time_run(
                 results / run,
                 [*RACES[race].recipes[name].split(), f"seed={seed}"],
-                training_set(results / RACES[race].data, options.cifar),
-                options.peer_layout if name == PEER else options.layout,
+                prepared(RACES[race].data, options.cifar, results),
+                Layout.parse((LAYOUTS | dict(options.layout))[name.partition("-")[0]]),
                 in_lightly=name == PEER,
             )
     if "report" in parts:

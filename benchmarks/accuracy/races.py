@@ -4,31 +4,36 @@ from typing import NamedTuple
 
 
 class Race(NamedTuple):
-    data: str
+    data: str  # one of the subsets
     recipes: dict[str, str]
 
 
 _PLAIN = "cifar10/quick train.epochs=10 optim.lr=6e-3"
+_CIFAR = {"plain": _PLAIN, "fast": "cifar10/fast", "lightly": _PLAIN}
 _RESNET = "views.size=28 model.backbone=benchmarks.accuracy.resnet:ResNet8"
 _VIT = "views.size=28 model.backbone=timm/test_vit model.args.patch_size=4 model.args.depth=2"
 _DROPPING = f"{_VIT} views.token_drop=0.5"
 
 RACES = {
-    "convnet": Race("cifar10", {"plain": _PLAIN, "fast": "cifar10/fast", "lightly": _PLAIN}),
-    # The fast recipe keeps its 40% of the plain one's epochs.
+    "convnet": Race("cifar", _CIFAR),
+    # Each rate is the best of two or three on fashion-validation.
     "resnet": Race(
-        "fashion-mnist",
+        "fashion",
         {
-            "plain": f"cifar10/quick {_RESNET} train.epochs=15 optim.lr=6e-3",
-            "fast": f"cifar10/fast {_RESNET} train.epochs=6 optim.lr=1e-2",
+            "plain": f"cifar10/quick {_RESNET} train.epochs=40 optim.lr=6e-3",
+            "fast": f"cifar10/fast {_RESNET} train.epochs=16 optim.lr=4e-2",
         },
     ),
     "vit": Race(
-        "fashion-mnist",
+        "fashion",
         {
-            "plain": f"cifar10/quick {_VIT} train.epochs=10 optim.lr=2e-3",
-            "fast": f"cifar10/fast {_VIT} train.epochs=4 optim.lr=1e-2",
-            "fast-dropping": f"cifar10/fast {_DROPPING} train.epochs=6 optim.lr=1e-2",
+            "plain": f"cifar10/quick {_VIT} train.epochs=20 optim.lr=8e-3",
+            "fast": f"cifar10/fast {_VIT} train.epochs=8 optim.lr=2e-2",
+            "fast-dropping": f"cifar10/fast {_DROPPING} train.epochs=10 optim.lr=2e-2",
         },
     ),
+    "resnet18": Race(
+        "cifar", {name: f"{it} model.backbone=resnet18_cifar" for name, it in _CIFAR.items()}
+    ),
 }
+ON_A_CPU = ["convnet", "resnet", "vit"]

@@ -15,7 +15,6 @@ from dist_ssl.evaluation.labelled import Labelled
 from dist_ssl.models.backbones import BackboneSpec, build_backbone
 from dist_ssl.views.colour import Normalise
 
-CPU = torch.device("cpu")
 # (N, S, S, 3) uint8, and (N,) labels.
 Images = tuple[Tensor, Tensor]
 
@@ -33,16 +32,17 @@ def decoded(folder: Path, cache: Path) -> Images:
 def knn_of(weights: Path, config: Config, bank: Images, test: Images) -> float:
     """`weights` is a checkpoint's model."""
     spec = BackboneSpec(config.model.backbone, config.views.size, config.model.args)
-    backbone = build_backbone(spec).eval()
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    backbone = build_backbone(spec).eval().to(device)
     saved = safetensors.torch.load_file(weights)
     own = {name: it for name, it in saved.items() if name.startswith("backbone.")}
     nn.ModuleDict({"backbone": backbone}).load_state_dict(own)
-    normalise = Normalise(spec.mean, spec.std, CPU, torch.float32)
+    normalise = Normalise(spec.mean, spec.std, device, torch.float32)
 
     @torch.no_grad()
     def labelled(pixels: Tensor, labels: Tensor) -> Labelled:
-        features = torch.cat([backbone(normalise(it)) for it in pixels.split(128)])
-        return Labelled(features, labels, len(labels))
+        features = torch.cat([backbone(normalise(it)) for it in pixels.to(device).split(128)])
+        return Labelled(features, labels.to(device), len(labels))
 
     classes = int(bank[1].max()) + 1
-    return knn_accuracy(labelled(*bank), labelled(*test), classes, config.eval.k, World(CPU))
+    return knn_accuracy(labelled(*bank), labelled(*test), classes, config.eval.k, World(device))

@@ -9,13 +9,13 @@ import time
 from pathlib import Path
 
 from benchmarks.contenders import Layout
-from benchmarks.inputs import ImageSet
+from benchmarks.subsets import Folders
 
 TIMES = "times.json"
 
 
 def time_run(
-    folder: Path, recipe: list[str], images: ImageSet, layout: Layout, *, in_lightly: bool
+    folder: Path, recipe: list[str], data: Folders, layout: Layout, *, in_lightly: bool
 ) -> None:
     """`recipe` is a preset and overrides. Start-up, saving and the report count; scoring is off."""
     shutil.rmtree(folder, ignore_errors=True)
@@ -25,10 +25,11 @@ def time_run(
         command += ["-m", "torch.distributed.run", f"--nproc-per-node={layout.ranks}"]
         command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     if in_lightly:
-        command += ["-m", "benchmarks.accuracy.lightly_run", str(layout.workers), images.folder]
+        images = data.images / "train"
+        command += ["-m", "benchmarks.accuracy.lightly_run", str(layout.workers), images]
     else:
         command += ["-m", "dist_ssl", "train"]
-    command += [*recipe, f"run_dir={folder / 'run'}", f"data.train={images.shards}"]
+    command += [*recipe, f"run_dir={folder / 'run'}", f"data.train={data.shards / 'train'}"]
     command += [f"data.workers={layout.workers}", "eval.every_epochs=0", "wandb.mode=disabled"]
     environment = os.environ | {"OMP_NUM_THREADS": str(layout.threads)}
     started = time.time()

@@ -17,8 +17,9 @@ method:
   out_dim: 128
 optim:
   name: muon
-  lr: 1e-2
-  weight_decay: 0.1
+  lr: 3e-2
+  momentum: 0.8
+  weight_decay: 0.2
 train:
   batch_size: 256
-  epochs: 4
+  epochs: 3

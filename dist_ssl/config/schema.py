@@ -183,7 +183,7 @@ class Train(Section):
     precision: Literal["auto", "bf16", "fp32", "fp64"] = "auto"
     """`auto` is bf16 where the hardware does it natively, else fp32."""
     compile: bool | Literal["auto"] = "auto"
-    """`torch.compile` of views, backbone, heads and loss; `auto` is on for CUDA."""
+    """`torch.compile` of views, backbone, heads and loss; `auto` is on for long runs on CUDA."""
     timeout: Annotated[float, Field(ge=1, le=10**6)] = 600.0
     """Seconds that a rank waits for the others."""
 

@@ -11,6 +11,9 @@ from torch import Tensor
 
 from dist_ssl.config.schema import Train
 
+# Fewer do not win back the minutes that compiling takes: see docs/performance.md.
+_PASSES_WORTH_COMPILING = 5000
+
 
 def has_native_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
@@ -27,8 +30,14 @@ class Hardware:
         self.precision = native if settings.precision == "auto" else settings.precision
         self.dtype = torch.float64 if self.precision == "fp64" else torch.float32
         self.is_cuda = device.type == "cuda"
-        self.compiles = self.is_cuda if settings.compile == "auto" else settings.compile
+        self._may_choose = settings.compile == "auto"
+        self.compiles = self.is_cuda if self._may_choose else bool(settings.compile)
         self._copy_stream = torch.cuda.Stream(device) if self.is_cuda else None
+
+    def expect(self, passes: int) -> None:
+        """How often the whole run takes the backbone through each form that would be compiled."""
+        if self._may_choose and passes < _PASSES_WORTH_COMPILING:
+            self.compiles = False
 
     @contextmanager
     def tuned(self) -> Iterator[None]:

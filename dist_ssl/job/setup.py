@@ -58,6 +58,8 @@ def set_up(
     state.spread(world)
     if len(sides := [str(it[0]) for it in state.network.sizes_by_stage]) > 1:
         say(f"The main views grow in equal parts of the run: {', '.join(sides)} px.")
+    chunks = -(-schedule.batch_size // (config.train.chunk_size or schedule.batch_size))
+    hardware.expect(schedule.total_steps * chunks // len(sides))
     fit = fit_chunks(state, schedule, hardware, world)
     return Setup(order, Step(state, schedule, fit.chunks, hardware), fit)
 

@@ -9,6 +9,7 @@ from dist_ssl.job.teacher import open_teacher
 from dist_ssl.loading.loader import Batch, Plan
 from dist_ssl.loading.reading import About
 from dist_ssl.models.initial import Found, initial_weights
+from dist_ssl.models.weights import host_copy
 from dist_ssl.training.chunks import Chunks
 from dist_ssl.training.network import Blueprint
 from dist_ssl.training.schedule import Schedule
@@ -57,4 +58,4 @@ def trained(step, steps=2):
     """The network's state after some steps."""
     for _ in range(steps):
         step(random_batch(step))
-    return {key: it.cpu() for key, it in step.state.network.state_dict().items()}
+    return host_copy(step.state.network)

@@ -25,8 +25,9 @@ EXACT = ["train.precision=fp64", "train.compile=false", "train.chunk_size=5"]
 
 
 @pytest.fixture(autouse=True)
-def needs_a_gpu():
+def needs_a_gpu(monkeypatch):
     assert torch.cuda.is_available(), "these tests need a GPU"
+    monkeypatch.setattr(Job, "patience", 900)  # Compiling takes minutes.
 
 
 def as_one_of_several_ranks(world, settings):
@@ -75,23 +76,20 @@ def test_the_many_rank_path_at_the_default_precision():
 
 def test_the_default_path_from_training_to_scores(tmp_path, photos, test_photos):
     labelled = [f"eval.train={photos}", f"eval.test={test_photos}"]
-    train(
-        tmp_path, photos, *labelled, "train.precision=auto", "data.workers=2", "train.steps=60"
-    ).succeeds()
+    as_a_long_run = ["train.precision=auto", "train.compile=true", "data.workers=2"]
+    train(tmp_path, photos, *labelled, *as_a_long_run, "train.steps=60").succeeds()
     loss = column(tmp_path, "loss")
     assert sum(loss[-10:]) < sum(loss[:10]) and column(tmp_path, "device_memory_gb")
     assert json.loads(Job("eval", tmp_path).succeeds().stdout)["linear_top1"] > 50
 
 
 def test_a_batch_that_does_not_fit_goes_on_in_chunks(tmp_path, shards):
-    settings = ["model.backbone=resnet50", "model.freeze_batch_norm=true", "views.size=1024"]
-    settings += [
-        "train.batch_size=60",
-        "train.steps=2",
-        "train.compile=false",
-        "eval.every_epochs=0",
-    ]
-    assert "To fit in memory" in train(tmp_path, shards, *settings).succeeds().stderr
+    settings = ["model.backbone=resnet50", "model.freeze_batch_norm=true", "views.size=224"]
+    settings += ["train.batch_size=60", "train.steps=2", "train.compile=false"]
+    share = 4e9 / torch.cuda.get_device_properties().total_memory
+    small_gpu = {"PYTORCH_CUDA_ALLOC_CONF": f"per_process_memory_fraction:{share:.3f}"}
+    job = train(tmp_path, shards, *settings, "eval.every_epochs=0", env=small_gpu)
+    assert "To fit in memory" in job.succeeds().stderr
 
 
 def test_fp32_is_not_tf32():
