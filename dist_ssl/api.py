@@ -11,10 +11,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dist_ssl.config.fields import local_path
+from dist_ssl.config.fields import is_bucket, path_or_bucket
 from dist_ssl.config.loading import ConfigSource, build_data, config_name, load_config
+from dist_ssl.config.schema import Config
 from dist_ssl.config.trees import Overrides, followed_by
-from dist_ssl.errors import Stopped, met_by_every_rank
+from dist_ssl.errors import Stopped, UserError, met_by_every_rank
 from dist_ssl.processes.signals import catching_stop_signals
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ def train(
                 from dist_ssl.models.own_module import own_backbone_settings
 
                 overrides = followed_by(overrides or {}, own_backbone_settings(backbone))
-            loaded = load_config(config, overrides or {})
+            loaded = load_anywhere(config, overrides or {})
         with as_a_rank(loaded.train.timeout) as world:
             from dist_ssl.job.launch import launch
 
@@ -64,7 +65,7 @@ def evaluate(
     `model` is a run folder, a checkpoint, an exported file or folder, or a pretrained model's name.
     """
     with met_by_every_rank():
-        local_path(model, "The model")
+        path_or_bucket(model, "The model")
     with as_a_rank(_DEFAULT_TIMEOUT) as world:
         from dist_ssl.evaluation.scoring import score
         from dist_ssl.job.untrained import start_on
@@ -82,8 +83,8 @@ def embed(
 ) -> "Embeddings":
     """Write each image's features to Parquet files in the folder `out`."""
     with met_by_every_rank():
-        local_path(model, "The model")
-        folder = local_path(out, "The output folder")
+        path_or_bucket(model, "The model")
+        folder = path_or_bucket(out, "The output folder")
         sources = build_data(data).train or []
     with as_a_rank(_DEFAULT_TIMEOUT) as world:
         from dist_ssl.evaluation.embed import embed as write_embeddings
@@ -100,11 +101,23 @@ def export(
     overrides: Overrides | None = None,
     *,
     backbone: "nn.Module | None" = None,
-) -> Path:
+) -> Path | str:
     """Write a backbone as .safetensors, .onnx or a folder that timm opens. Return that path."""
     from dist_ssl.trained.export import export as write_backbone
 
     return write_backbone(model, file, overrides or {}, backbone=backbone)
+
+
+def load_anywhere(config: ConfigSource, overrides: Overrides) -> Config:
+    """Also from a bucket, as a run's own config.yaml may be."""
+    if not (isinstance(config, str) and is_bucket(config)):
+        return load_config(config, overrides)
+    from dist_ssl.runs.fetching import on_disk
+
+    with on_disk(path_or_bucket(config, "The config"), []) as file:
+        if not file.is_file():
+            raise UserError(f"{config} is not a config file.")
+        return load_config(file, overrides)
 
 
 @contextmanager

@@ -14,8 +14,8 @@ from typing import Annotated, NoReturn, TypeVar
 import typer
 
 from dist_ssl import api
-from dist_ssl.config.fields import local_path
-from dist_ssl.config.loading import build_data, load_config
+from dist_ssl.config.fields import local_path, path_or_bucket
+from dist_ssl.config.loading import build_data
 from dist_ssl.console import count_bytes, printable, say, show
 from dist_ssl.errors import Failure, Stopped, as_failure, met_by_every_rank
 from dist_ssl.processes.ranks import Ranks
@@ -52,7 +52,7 @@ def pack(
     source: Annotated[
         str, typer.Argument(help="Images whose first-level sub-folders are classes, or a table.")
     ],
-    out: Annotated[Path, typer.Argument(help="A folder with no shards in it.")],
+    out: Annotated[str, typer.Argument(help="A folder or bucket URL with no shards in it.")],
     settings: Settings = None,
     shard_size: Annotated[int, typer.Option(min=1, help="Samples per shard.")] = 1000,
     max_side: Annotated[
@@ -68,14 +68,14 @@ def pack(
     """Turn a folder or table of images into shuffled WebDataset shards and a manifest."""
     from dist_ssl.catalogue.pack import pack as pack_images
 
-    out, data = local_path(out, "OUT"), build_data(source, settings or [])
+    place, data = path_or_bucket(out, "OUT"), build_data(source, settings or [])
     source = (data.train or [source])[0]
     shards = pack_images(
-        source, out, shard_size, max_side, groups=groups, label_field=label_field, settings=data
+        source, place, shard_size, max_side, groups=groups, label_field=label_field, settings=data
     )
     samples, size = sum(it.count or 0 for it in shards), sum(it.size or 0 for it in shards)
     what = f"{samples:,} {'groups' if groups else 'images'}"
-    show(f"Packed {what} into {len(shards):,} shards ({count_bytes(size)}) in {out}")
+    show(f"Packed {what} into {len(shards):,} shards ({count_bytes(size)}) in {place}")
 
 
 @app.command()
@@ -109,18 +109,20 @@ def train(
 
 @app.command()
 def status(
-    run_dir: Path, as_json: Annotated[bool, typer.Option("--json", help="For scripts.")] = False
+    run_dir: str, as_json: Annotated[bool, typer.Option("--json", help="For scripts.")] = False
 ) -> None:
     """Show a run's state, progress, speed, time left and latest metrics."""
     from dist_ssl.reporting.summary import describe_status, gather_status
+    from dist_ssl.runs.fetching import records_on_disk
 
-    found = gather_status(local_path(run_dir, "RUN_DIR"))
+    with records_on_disk(path_or_bucket(run_dir, "RUN_DIR")) as path:
+        found = gather_status(path)
     show(json.dumps(found) if as_json else describe_status(found))
 
 
 @app.command()
 def compare(
-    paths: Annotated[list[Path], typer.Argument(help="Run folders, or folders that hold them.")],
+    paths: Annotated[list[str], typer.Argument(help="Run folders, or folders that hold them.")],
     as_json: Annotated[bool, typer.Option("--json", help="For scripts.")] = False,
     html: Annotated[
         Path | None, typer.Option(help="Also write this page, with the runs' curves together.")
@@ -130,7 +132,7 @@ def compare(
     from dist_ssl.reporting.comparison import compare_runs
     from dist_ssl.reporting.comparison_views import as_text, write_page
 
-    comparison = compare_runs(local_path(it, "PATH") for it in paths)
+    comparison = compare_runs(path_or_bucket(it, "PATH") for it in paths)
     if html:
         write_page(comparison, local_path(html, "--html"))
         say(f"Wrote {html}")
@@ -144,7 +146,7 @@ def evaluate(model: Model, settings: Settings = None) -> None:
 
 
 @app.command()
-def embed(model: Model, data: Source, out_dir: Path, settings: Settings = None) -> None:
+def embed(model: Model, data: Source, out_dir: str, settings: Settings = None) -> None:
     """Write each image's features to Parquet files. Also runs under torchrun."""
     _as_a_job(partial(api.embed, model, data, out_dir, settings))
 
@@ -170,7 +172,7 @@ def doctor(
 
     def check() -> None:
         with met_by_every_rank():
-            loaded = load_config(config, settings or []) if config else None
+            loaded = api.load_anywhere(config, settings or []) if config else None
         with api.as_a_rank(loaded.train.timeout if loaded else 120) as world:
             from dist_ssl.doctor import examine
 

@@ -8,19 +8,32 @@ import io
 import os
 import re
 import sys
+import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import IO, Any, cast
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from datetime import timedelta
+from typing import IO, Any, TypeVar, cast
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
 
 from dist_ssl.redaction import redact
 
+T = TypeVar("T")
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _SECONDS_BETWEEN_LINES = 10
 _SECONDS_BETWEEN_BARS = 0.5
+# The work under way, from the outermost. Each gives its line for a silence, or None.
+_under_way: list[Callable[[], str | None]] = []
+_last_word = time.monotonic()
 
 
 def printable(text: str) -> str:
@@ -71,7 +84,9 @@ class _Outlet(io.TextIOBase):
 
 def say(text: str, *, any_rank: bool = False) -> None:
     """A message, on stderr."""
+    global _last_word
     if any_rank or is_first_rank():
+        _last_word = time.monotonic()
         _Outlet(sys.stderr).write(printable(text) + "\n")
 
 
@@ -123,17 +138,55 @@ def shows_bar() -> bool:
     return is_first_rank() and (in_notebook() or _Outlet(sys.stderr).isatty())
 
 
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
 @contextmanager
-def progress(
-    label: str, total: int, *, done: int = 0, lines: bool = True
-) -> Iterator[Callable[..., None]]:
-    """Yield `advance(count=1, note=None)`. In a job log, `lines` prints the count now and then."""
+def _breaking_silences(line: Callable[[], str | None]) -> Iterator[None]:
+    """From a thread, so that work which reports nothing for long is still heard of."""
+    ended, started = threading.Event(), time.monotonic()
+
+    def watch() -> None:
+        while not ended.wait(_SECONDS_BETWEEN_LINES / 10):
+            is_due = time.monotonic() > max(started, _last_word) + _SECONDS_BETWEEN_LINES
+            if is_due and _under_way[-1:] == [line] and (text := line()):
+                say(text)
+
+    thread = threading.Thread(target=watch, daemon=True)
+    _under_way.append(line)
+    try:
+        thread.start()
+        yield
+    finally:
+        ended.set()
+        _under_way.remove(line)
+        thread.join()
+
+
+def still_working(label: str) -> AbstractContextManager[None]:
+    """For work of no known length."""
+    started = time.monotonic()
+    return _breaking_silences(lambda: f"{label}: {duration(time.monotonic() - started)} so far")
+
+
+def tracked(label: str, items: Sequence[T]) -> Iterator[T]:
+    with progress(label, len(items)) as advance:
+        for item in items:
+            yield item
+            advance()
+
+
+@contextmanager
+def progress(label: str, total: int, *, done: int = 0) -> Iterator[Callable[..., None]]:
+    """Yield `advance(count=1, note=None)`. A job log gets the count whenever it falls silent."""
     shown = shows_bar()
     cell = LiveOutput() if shown and in_notebook() else None
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=20),
         MofNCompleteColumn(),
+        TimeElapsedColumn(),
         TimeRemainingColumn(),
         TextColumn("{task.fields[note]}", markup=False),
     )
@@ -145,8 +198,7 @@ def progress(
         console = Console(file=io.StringIO(), force_jupyter=False, color_system=None, width=120)
     bar = Progress(*columns, console=console, refresh_per_second=1 / _SECONDS_BETWEEN_BARS)
     task = bar.add_task(label, total=total, completed=done, note="")
-    pause = _SECONDS_BETWEEN_BARS if cell else _SECONDS_BETWEEN_LINES
-    last_shown = time.monotonic()
+    started = last_shown = time.monotonic()
 
     def advance(count: int = 1, note: str | None = None) -> None:
         nonlocal done, last_shown
@@ -155,14 +207,16 @@ def progress(
             bar.update(task, completed=done)
             if note:
                 bar.update(task, note=note)
-        if time.monotonic() - last_shown > pause:
+        if cell and time.monotonic() - last_shown > _SECONDS_BETWEEN_BARS:
             last_shown = time.monotonic()
-            if cell:
-                cell.draw({"text/plain": _as_text(bar)})
-            elif lines and not shown:
-                say(f"{label}: {done:,}/{total:,}")
+            cell.draw({"text/plain": _as_text(bar)})
+
+    def line() -> str | None:
+        taken = duration(time.monotonic() - started)
+        return None if shown else f"{label}: {done:,}/{total:,}, {taken} so far"
 
     with ExitStack() as stack:
+        stack.enter_context(_breaking_silences(line))
         if cell:
             stack.callback(cell.clear)
         elif shown:

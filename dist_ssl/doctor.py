@@ -17,6 +17,7 @@ from typing import NamedTuple
 import torch
 
 from dist_ssl.catalogue.indexing import Search, open_dataset
+from dist_ssl.config.fields import is_url
 from dist_ssl.config.schema import Config
 from dist_ssl.console import count_bytes
 from dist_ssl.distributed.collectives import sum_over_ranks
@@ -25,10 +26,12 @@ from dist_ssl.distributed.rdma import active_adapters, obstacle
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import Failure, Stopped, UserError
 from dist_ssl.evaluation.labelled import open_labelled_sets
-from dist_ssl.job.origin import open_training_data
+from dist_ssl.job.origin import Origin, open_training_data
 from dist_ssl.job.trial import try_steps
 from dist_ssl.processes.sharing import SHARED_MEMORY
 from dist_ssl.reporting.wandb_client import is_logged_in
+from dist_ssl.runs.mirror import working_copy
+from dist_ssl.storage.bucket_folder import BucketFolder
 
 OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"
 _LITTLE_SPACE = 2**30
@@ -54,7 +57,10 @@ def examine(config: Config | None, world: World, show: Callable[[str], None]) ->
 
 
 def _findings(config: Config | None, world: World) -> Iterator[Finding]:
+    in_bucket = config and is_url(config.run_dir or "")
     run_dir = Path(config.run_dir if config and config.run_dir else "runs").absolute()
+    if config and in_bucket:
+        run_dir = Path(working_copy(config))
     nearest = next(path for path in (run_dir, *run_dir.parents) if path.is_dir())
     nodes = world.gather(_of_this_node(world, nearest, config) if world.local_rank == 0 else [])
     for alike in zip(*filter(None, nodes), strict=True):
@@ -62,7 +68,7 @@ def _findings(config: Config | None, world: World) -> Iterator[Finding]:
     if len({node[0] for node in nodes if node}) > 1:
         yield Finding(PROBLEM, "versions", "The nodes differ. Use one image on all of them.")
     yield _collective(world)
-    yield _run_folder(nearest, world)
+    yield _bucket(config, world) if config and in_bucket else _run_folder(nearest, world)
     if world.on_first(is_logged_in):
         yield Finding(OK, "W&B", "a key is set")
     else:
@@ -199,6 +205,25 @@ def _run_folder(folder: Path, world: World) -> Finding:
     return Finding(OK, "run folder", f"{folder} is writable, and all ranks see it")
 
 
+def _bucket(config: Config, world: World) -> Finding:
+    """After a restart, any node may be the first."""
+    bucket, name = BucketFolder(str(config.run_dir), config.data), f".doctor-{uuid.uuid4().hex}"
+
+    def try_it() -> None:
+        bucket.put(name, b"")
+        bucket.list(deep=False)
+        bucket.get(name)
+        bucket.remove(name)
+
+    try:
+        world.on_each(try_it if world.local_rank == 0 else lambda: None)
+    except Stopped:
+        raise
+    except Failure as fault:
+        return Finding(PROBLEM, "run folder", str(fault))
+    return Finding(OK, "run folder", f"all nodes can write, list, read and delete in {bucket.url}")
+
+
 def _of_config(config: Config, world: World) -> Iterator[Finding]:
     sets = {
         "data.train": config.data.train,
@@ -210,7 +235,7 @@ def _of_config(config: Config, world: World) -> Iterator[Finding]:
         for topic, sources in sets.items():
             if sources:
                 if topic == "data.train":
-                    found = open_training_data(config, None, None, world)
+                    found = open_training_data(config, Origin(), None, world)
                 else:
                     label_field = config.eval.label_field
                     search = Search(sources, config.data, whole_names=True, label_field=label_field)

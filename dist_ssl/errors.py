@@ -35,6 +35,13 @@ class InUse(UserError):
     lasting = False
 
 
+class TakenOver(UserError):
+    """This launch was taken for dead. Its argument is the folder."""
+
+    def __str__(self) -> str:
+        return f"Another launch has taken over {self.args[0]}. This one ends."
+
+
 class Stopped(Failure):
     """A signal asked the job to stop."""
 

@@ -149,17 +149,17 @@ def test_mistakes_raise(tmp_path, shards, monkeypatch):
         ({}, {}, "data.train is not set"),
         ({"data.train": shards}, {"dataset": Pictures()}, "not both"),
         ({"data.train": shards}, {"backbone": Small}, "instance"),
-        ({"data.train": shards, "run_dir": "s3://bucket/run"}, {}, "URL"),
+        ({"data.train": shards, "run_dir": "https://host/run"}, {}, "URL"),
     ):
         with pytest.raises(dist_ssl.UserError, match=words):
             dist_ssl.train(TINY, overrides, **parts)
     for call in (
-        lambda: dist_ssl.embed("run", shards, "s3://bucket/out"),
-        lambda: dist_ssl.export("run", "gs://bucket/model.safetensors"),
+        lambda: dist_ssl.embed("run", shards, "https://host/out"),
+        lambda: dist_ssl.export("run", "hf://owner/model.safetensors"),
     ):
         with pytest.raises(dist_ssl.UserError, match="URL"):
             call()
-    assert "URL" in Job("pack", shards, "s3://bucket/set").fails()
+    assert "URL" in Job("pack", shards, "https://host/set").fails()
     job = Job(ranks=2, target=train_on_a_share_each)
     assert job.wait() == [1, 1] and "dataset= differs between the ranks" in job.stderr
     assert not list(tmp_path.iterdir())

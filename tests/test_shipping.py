@@ -31,9 +31,9 @@ def test_the_demo_and_the_presets_from_a_wheel(tmp_path):
         sorted(str(it.relative_to(presets))[:-5] for it in presets.rglob("*.yaml"))
         == preset_names()
     )
-    # The installed copy's demo, cut to a quarter of its length.
+    # The installed copy's demo, cut to half its length.
     (presets / "demo.yaml").write_text(
-        (presets / "demo.yaml").read_text().replace(" epochs: 20", " epochs: 5")
+        (presets / "demo.yaml").read_text().replace(" epochs: 10", " epochs: 5")
     )
     shown = shell(
         site / "bin/dist-ssl", "demo", cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}
@@ -83,6 +83,9 @@ def test_the_docker_job_passes_the_key_by_name_only(tmp_path):
     no_rdma = environment | {"RDMA_DEVICES": str(tmp_path / "absent")}
     assert "--device" not in shell(*script, "run_dir=/runs/a", env=no_rdma)
     assert subprocess.run(script, env=environment, capture_output=True).returncode == 2
+    bare = {"PATH": environment["PATH"], "AWS_SECRET_ACCESS_KEY": "s3cret"}
+    words = shell(*script, "run_dir=s3://b/run", "data.train=s3://b/set", env=bare).splitlines()
+    assert "--volume" not in words and "AWS_SECRET_ACCESS_KEY" in words
 
 
 def test_the_kubernetes_job_hangs_together():
@@ -98,17 +101,14 @@ def test_the_kubernetes_job_hangs_together():
     )
     assert int(environment["NNODES"]) == job["spec"]["completions"] == job["spec"]["parallelism"]
     config = load_config(container["args"][1], container["args"][2:])
-    assert config.run_dir.startswith("/shared/")
+    assert config.run_dir.startswith("s3://") and all("emptyDir" in it for it in pod["volumes"])
+    assert [it["name"] for it in container["volumeMounts"]] == [it["name"] for it in pod["volumes"]]
 
     (scratch,) = [it["emptyDir"] for it in pod["volumes"] if it["name"] == "scratch"]
     requests = container["resources"]["requests"]
     assert config.data.cache_size < 0.9 * int(scratch["sizeLimit"].removesuffix("Gi")) * 2**30
     assert requests["ephemeral-storage"] == scratch["sizeLimit"] and {"cpu", "memory"} < {*requests}
     assert container["securityContext"]["capabilities"]["add"] == ["IPC_LOCK"]
-    for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
-        assert re.fullmatch(r"/shared/.*\$\(NODE_RANK\).*", environment[name])
-        # Kubernetes fills in only the variables that come earlier.
-        assert list(environment).index(name) > list(environment).index("NODE_RANK")
 
 
 def test_slurm_asks_for_the_memory_and_the_image_has_the_verbs_libraries():

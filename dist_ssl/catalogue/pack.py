@@ -2,24 +2,22 @@
 
 import json
 import os
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from dist_ssl.catalogue import manifest, tars
 from dist_ssl.catalogue.pack_input import Image, Row, list_images, shuffled
+from dist_ssl.catalogue.pack_output import staging
 from dist_ssl.catalogue.selection import ALL, Selection
 from dist_ssl.catalogue.shard_store import ShardStore
-from dist_ssl.catalogue.shards import Shard, is_shard_name
+from dist_ssl.catalogue.shards import Shard
 from dist_ssl.config.schema import Data
-from dist_ssl.console import progress, say
+from dist_ssl.console import progress, say, still_working
 from dist_ssl.decoding.images import BadImage, no_memory_for
 from dist_ssl.decoding.packing import packed
 from dist_ssl.errors import UserError
-from dist_ssl.files import sync, try_lock, write_atomically
+from dist_ssl.files import write_atomically
 from dist_ssl.processes.workers import Workers, usable_cores
 
 _BYTES_WORTH_A_WORKER = 8 * 2**20
@@ -36,7 +34,7 @@ class _Job:
 
 def pack(
     source: Path | str,
-    out: Path,
+    out: Path | str,
     shard_size: int,
     max_side: int | None,
     *,
@@ -46,7 +44,8 @@ def pack(
 ) -> list[Shard]:
     """Images that cannot be decoded are named and left out. With `groups`, a class is a sample."""
     settings = settings or Data()
-    images, classes = list_images(source, settings, label_field)
+    with still_working("Listing the images"):
+        images, classes = list_images(source, settings, label_field)
     if not images:
         raise UserError(f"{source} holds no images.")
     if groups and all(image.label is None for image in images):
@@ -58,7 +57,7 @@ def pack(
     write = partial(_write_shard, store=ShardStore(settings))
     shards = []
     with (
-        _staging(out) as stage,
+        staging(out, settings) as (stage, hand_over),
         Workers(write, count * (count > 1)) as workers,
         progress("Packing", len(samples)) as advance,
     ):
@@ -68,40 +67,14 @@ def pack(
         ]
         for job, (shard, faults) in zip(jobs, workers.map(jobs), strict=True):
             shards.append(shard)
+            hand_over(job.path)
             for fault in faults:
                 say(f"Left out {fault}.")
             advance(len(job.samples))
         if not any(shard.count for shard in shards):
             raise UserError(f"None of the {len(images):,} images in {source} can be read.")
         write_atomically(stage / manifest.NAME, manifest.to_json(shards, str(stage), classes))
-    return [replace(shard, url=str(out / Path(shard.url).name)) for shard in shards]
-
-
-@contextmanager
-def _staging(out: Path) -> Iterator[Path]:
-    """A folder whose files move into `out` at the end. While it exists, readers refuse `out`."""
-    if out.is_file():
-        raise UserError(f"{out} is a file. Give a folder for the shards.")
-    if out.is_dir() and any(
-        is_shard_name(it.name) or it.name == manifest.NAME for it in out.iterdir()
-    ):
-        raise UserError(f"{out} already holds shards or a manifest. Choose an empty folder.")
-    stage = out / manifest.UNFINISHED
-    stage.mkdir(parents=True, exist_ok=True)
-    with (stage / "lock").open("a") as lock:
-        if not try_lock(lock.fileno()):
-            raise UserError(f"Another pack is writing to {out}.")
-        try:
-            for leftover in stage.glob("shard-*"):
-                leftover.unlink()
-            yield stage
-        except BaseException:
-            shutil.rmtree(stage, ignore_errors=True)
-            raise
-        for path in [*sorted(stage.glob("shard-*")), stage / manifest.NAME]:
-            path.rename(out / path.name)
-        sync(out)
-    shutil.rmtree(stage)
+    return [replace(shard, url=os.path.join(out, Path(shard.url).name)) for shard in shards]
 
 
 def _write_shard(job: _Job, store: ShardStore) -> tuple[Shard, list[str]]:

@@ -5,6 +5,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -14,7 +15,7 @@ from dist_ssl.catalogue import csv_files, manifest
 from dist_ssl.catalogue.folders import ImageFolder, holds_photos, image_paths
 from dist_ssl.catalogue.selection import Selection
 from dist_ssl.catalogue.shards import PARQUET, TARS, Shard, is_shard_name
-from dist_ssl.config.fields import is_url
+from dist_ssl.config.fields import is_bucket, is_url
 from dist_ssl.errors import UserError
 from dist_ssl.storage.locations import is_http, parent_of, without_query
 from dist_ssl.storage.remote import Storage
@@ -47,6 +48,8 @@ class Lister:
         for folder, urls in by_folder.items():
             _refuse_unfinished(folder)
             counted |= {shard.url: shard for shard in manifest.with_counts(urls, self.storage)}
+            if is_bucket(folder) and any(counted[url].count is None for url in urls):
+                _refuse_unfinished(folder, self.storage)
         shards = [counted[item] if isinstance(item, str) else item for item in found]
         _refuse_repeats(shards)
         return shards
@@ -169,8 +172,12 @@ def _refuse_huge_ranges(source: str) -> None:
             raise UserError(f"{source} names more than {MOST_SHARDS:,} shards.")
 
 
-def _refuse_unfinished(folder: str) -> None:
-    if os.path.isdir(os.path.join(folder, manifest.UNFINISHED)):
+def _refuse_unfinished(folder: str, storage: Storage | None = None) -> None:
+    """A bucket is asked only through `storage`. Its shards may be for us though no listing is."""
+    mark, is_marked = os.path.join(folder, manifest.UNFINISHED), False
+    with suppress(UserError):
+        is_marked = bool(storage.glob(f"{mark}/*")) if storage else os.path.isdir(mark)
+    if is_marked:
         raise UserError(f"Packing {folder} has not finished. Wait for it, or run pack again.")
 
 

@@ -1,5 +1,8 @@
 """Which settings a run is tied to, and which may change between its launches."""
 
+import json
+import re
+import shlex
 from typing import Any
 
 from dist_ssl.config.fields import is_url
@@ -25,7 +28,18 @@ _FIXED_DATA = (
     *("data.bands", "data.value_range"),
 )
 _NOTED = ("data.skip_shards", "data.as_photos", "train.chunk_size", "train.precision")
-_FREE_IN_A_BRANCH = ("optim.", "train.epochs", "train.steps", "train.branch_from", "model.init")
+BRANCH, CONTINUATION = "train.branch_from", "train.continue_from"
+# By the setting that starts a new run from a saved one: what else may change then.
+_ALSO_FREE = {
+    None: (),
+    BRANCH: ("optim.", "train.epochs", "train.steps", BRANCH, CONTINUATION, "model.init"),
+    CONTINUATION: ("optim.", "train.", "views.", "seed", "model.init"),
+}
+# What the weights were built for.
+_FIXED_IN_A_CONTINUATION = (
+    *("data.bands", "data.value_range"),
+    *("views.size", "views.mean", "views.std", "views.colour"),
+)
 
 
 def flatten(config: Config) -> dict[str, Any]:
@@ -56,9 +70,10 @@ def _comparable(value: Any) -> Any:
     return value.partition("'")[0] if isinstance(value, str) and is_url(value) else value
 
 
-def is_fixed(key: str, *, branch: bool = False) -> bool:
-    free = _FREE + _NOTED + (_FREE_IN_A_BRANCH if branch else ())
-    return key in _FIXED_DATA or not key.startswith(free)
+def is_fixed(key: str, start: str | None = None) -> bool:
+    """`start` is BRANCH or CONTINUATION, or None for a resume."""
+    always = _FIXED_IN_A_CONTINUATION if start == CONTINUATION else _FIXED_DATA
+    return key in always or not key.startswith(_FREE + _NOTED + _ALSO_FREE[start])
 
 
 def may_resume(saved: Config, wanted: Config) -> bool:
@@ -66,7 +81,7 @@ def may_resume(saved: Config, wanted: Config) -> bool:
     return any(not any(map(is_fixed, _changed(saved, it))) for it in wanted.meanings())
 
 
-def as_begun(saved: Config, wanted: Config, *, branch: bool) -> tuple[Config, list[str]]:
+def as_begun(saved: Config, wanted: Config, start: str | None = None) -> tuple[Config, list[str]]:
     """`wanted` under the presets and defaults of the release that began `saved`, and log lines.
 
     That release is the newest of those under which the command comes nearest to `saved`.
@@ -75,7 +90,7 @@ def as_begun(saved: Config, wanted: Config, *, branch: bool) -> tuple[Config, li
 
     def distance(meaning: Config) -> tuple[int, ...]:
         keys = _changed(saved, meaning)
-        return sum(is_fixed(it, branch=branch) for it in keys), sum(map(is_fixed, keys)), len(keys)
+        return sum(is_fixed(it, start) for it in keys), sum(map(is_fixed, keys)), len(keys)
 
     begun = min(wanted.meanings(), key=distance)
     kept = [f"{key}={old!r} (now {new!r})" for key, (old, new) in _changed(begun, wanted).items()]
@@ -83,22 +98,52 @@ def as_begun(saved: Config, wanted: Config, *, branch: bool) -> tuple[Config, li
     return begun, [line] if kept else []
 
 
-def check_changes(saved: Config, wanted: Config, *, branch: bool) -> list[str]:
+def check_changes(saved: Config, wanted: Config, start: str | None = None) -> list[str]:
     """Refuse a change that would make this another run. Return lines on those worth noting."""
     lines = {
         key: f"{key} was {before!r} and is now {after!r}"
         for key, (before, after) in _changed(saved, wanted).items()
     }
-    refused = "; ".join(line for key, line in lines.items() if is_fixed(key, branch=branch))
-    if refused and branch:
+    refused = "; ".join(line for key, line in lines.items() if is_fixed(key, start))
+    if not refused:
+        return [lines[key] for key in _NOTED if key in lines]
+    ways = [way for way in (BRANCH, CONTINUATION) if not any(is_fixed(it, way) for it in lines)]
+    alone = "To start from the backbone's weights alone, use model.init."
+    if start == BRANCH:
+        way_out = f"To start again at step 0 with all its networks, use {CONTINUATION} instead."
         raise UserError(
             f"A branch may change only optim settings and the length: {refused}. "
-            "To start from the weights alone, use model.init."
+            f"{way_out if ways else alone}"
         )
-    if refused:
-        raise UserError(
-            f"{wanted.run_dir} holds a run with other settings: {refused}. Restore "
-            "them to resume, or choose a new run_dir (with train.branch_from to carry on from a "
-            "checkpoint under other optim settings)."
+    if start == CONTINUATION:
+        raise UserError(f"{start} keeps the model, the method and the pixels: {refused}. {alone}")
+    way_out = f"Or choose a new run_dir. {alone}"
+    if ways:
+        how = "at its step" if ways[0] == BRANCH else "from step 0"
+        way_out = (
+            f"To go on {how} under the new ones, with its heads and teacher, in a new run_dir:\n"
+            f"  {command_to_go_on(saved, wanted, ways[0])}"
         )
-    return [lines[key] for key in _NOTED if key in lines]
+    raise UserError(
+        f"{wanted.run_dir} holds a run with other settings: {refused}. Restore them to resume. "
+        f"{way_out}"
+    )
+
+
+def command_to_go_on(saved: Config, wanted: Config, start: str) -> str:
+    """That starts a new run with `wanted`'s settings from the one in its `run_dir`."""
+    run_dir, before = wanted.run_dir, flatten(saved)
+    settings = {"run_dir": f"{run_dir}-{'longer' if start == BRANCH else 'more'}", start: run_dir}
+    settings |= {it: None for it in (BRANCH, CONTINUATION) if it != start and before[it]}
+    for key, (_, value) in _changed(saved, wanted).items():
+        if key not in (BRANCH, CONTINUATION):
+            settings.setdefault(key, value)
+    words = (f"{key}={_as_yaml(value)}" for key, value in settings.items())
+    return shlex.join(["dist-ssl", "train", f"{run_dir}/config.yaml", *words])
+
+
+def _as_yaml(value: Any) -> str:
+    """With no quotes or brackets around a plain path, even as the one item of a list."""
+    only = value[0] if isinstance(value, list) and len(value) == 1 else value
+    is_plain = isinstance(only, str) and re.fullmatch(r"(\w+:/)?/[\w./-]+", only)
+    return only if is_plain else json.dumps(value, ensure_ascii=False)

@@ -47,6 +47,21 @@ def is_url(location: str) -> bool:
     return re.match(r"[a-zA-Z][\w+.-]*://", location) is not None
 
 
+def is_bucket(location: str) -> bool:
+    return location.startswith(("s3://", "gs://", "gcs://"))
+
+
+def path_or_bucket(text: str | os.PathLike[str], what: str) -> Path | str:
+    """A bucket's URL stays text. `what` names the argument."""
+    location = os.fspath(text)
+    if not _names_a_url(location.removeprefix("file://")):
+        return local_path(location, what)
+    try:
+        return on_disk_or_bucket(location)
+    except ValueError as error:
+        raise UserError(f"{what}: {error} (got {location}).") from None
+
+
 def local_path(text: str | os.PathLike[str], what: str) -> Path:
     """Refuses a URL, also one whose `//` a Path has folded. `what` names the argument."""
     location = os.fspath(text).removeprefix("file://")
@@ -115,10 +130,25 @@ def on_a_disk(location: str) -> str:
     return absolute(location)
 
 
+def on_disk_or_bucket(location: str) -> str:
+    if not is_url(location := absolute(location)):
+        return location
+    if not is_bucket(location):
+        raise ValueError("it must be on a disk, or at an s3:// or gs:// URL")
+    bucket, *parts = (url := location.rstrip("/")).partition("://")[2].split("/")
+    if not re.fullmatch(r"\w[\w.-]*", bucket) or {"", ".", ".."} & {*parts} or "?" in url:
+        raise ValueError("write the URL as s3://bucket/name, with no key, query, // or .. in it")
+    return url
+
+
+def _pretrained_or_path(init: str) -> str:
+    return init if init == "pretrained" else on_disk_or_bucket(init)
+
+
 def _name_or_path(model: str) -> str:
     """A path that exists wins over a pretrained model's name."""
     is_name = re.fullmatch(r"(timm|facebook|microsoft)/[^/]+", model) and not os.path.lexists(model)
-    return model if is_name else on_a_disk(model)
+    return model if is_name else on_disk_or_bucket(model)
 
 
 def _not_huge(value: float) -> float:
@@ -176,6 +206,8 @@ ValueRange = Annotated[
 ]
 Location = Annotated[str, AfterValidator(absolute)]
 LocalPath = Annotated[str, AfterValidator(on_a_disk)]
+PathOrBucket = Annotated[str, AfterValidator(on_disk_or_bucket)]
+Init = Annotated[str, AfterValidator(_pretrained_or_path)]
 AnyModel = Annotated[str, AfterValidator(_name_or_path)]
 Function = Annotated[
     str | Callable[..., Any],

@@ -37,6 +37,15 @@
       train:
         batch_size: 256
         epochs: 10
+    demo:
+      views: {size: 28, min_scale: 0.3, jitter: [0.4, 0.4, 0.0, 0.0], grey: 0.0, blur: [0.0, 0.0]}
+      model: {backbone: convnet}
+      method: {name: simclr, temperature: 0.2, hidden_dim: 512, out_dim: 128}
+      optim: {name: adamw, lr: 2e-3, warmup_epochs: 1}
+      train: {batch_size: 256, epochs: 20}
+      eval: {every_epochs: 5, k: 20}
+      log: {every_steps: 20}
+      wandb: {mode: offline}
     imagenet/byol:
       method: {name: byol}
       optim: {name: lars, lr: 0.45, lr_scaling: linear, weight_decay: 1e-6, warmup_epochs: 10}

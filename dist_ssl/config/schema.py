@@ -3,16 +3,18 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, ByteSize, Field, PrivateAttr, SerializeAsAny, model_validator
+from pydantic import ByteSize, Field, PrivateAttr, SerializeAsAny, model_validator
 
 from dist_ssl.config.fields import (
     Arguments,
     Count,
     Function,
+    Init,
     LocalPath,
     Names,
     NotNegative,
     Number,
+    PathOrBucket,
     Positive,
     Section,
     Share,
@@ -20,13 +22,11 @@ from dist_ssl.config.fields import (
     Threshold,
     ValueRange,
     Whole,
-    on_a_disk,
 )
 from dist_ssl.config.methods import MethodSettings
 from dist_ssl.redaction import redact_tree
 
 Side = Annotated[Count, Field(le=4096)]
-Init = Annotated[str, AfterValidator(lambda it: it if it == "pretrained" else on_a_disk(it))]
 
 
 class Data(Section):
@@ -53,11 +53,11 @@ class Data(Section):
     max_bad_share: Share = 0.01
     """Share of the images that may be unreadable, and replaced, before the run stops."""
     cache_dir: LocalPath | None = None
-    """For remote and compressed shards; null is the node's temporary folder."""
+    """For remote and compressed shards, and a bucket run's copy; null is the temporary folder."""
     cache_size: Annotated[ByteSize, Field(le=10**30)] = ByteSize(100 * 10**9)
     """Per node, and never more than the disk can spare."""
     retries: Annotated[Whole, Field(le=100)] = 6
-    """Further tries of a failed download, after 0.5 s, 1 s, 2 s and so on up to 30 s."""
+    """Further tries of a failed request, after 0.5 s, 1 s, 2 s and so on up to 30 s."""
     stall_seconds: Annotated[Positive, Field(le=10**9)] = 30.0
     """A download that stays under 1 kB a second for this long is tried again."""
 
@@ -123,7 +123,7 @@ class Model(Section):
     args: Arguments = {}  # noqa: RUF012
     """Keyword arguments of the backbone, such as timm's `drop_path_rate`."""
     init: Init | None = None
-    """`pretrained`, a weights file, or another run's folder."""
+    """`pretrained`, a weights file, or another run's folder, on a disk or in a bucket."""
     init_prefix: str | None = None
     """Chooses among several backbones in one weights file, such as `teacher.backbone.`."""
     zero_init_residual: bool = False
@@ -176,8 +176,10 @@ class Train(Section):
     """An epoch is floor(samples / batch_size) steps."""
     steps: Count | None = None
     """Replaces `epochs`."""
-    branch_from: LocalPath | None = None
-    """A checkpoint whose whole state starts this new run, with other `optim` settings or length."""
+    branch_from: PathOrBucket | None = None
+    """A run or checkpoint whose whole state starts this one, with another `optim` or length."""
+    continue_from: PathOrBucket | None = None
+    """As that, but on any data: its backbone, heads and teacher start this run at step 0."""
     stop_at_step: Count | None = None
     """Pause after this step. The schedule does not change."""
     precision: Literal["auto", "bf16", "fp32", "fp64"] = "auto"
@@ -197,6 +199,8 @@ class Checkpoint(Section):
     """How many of the newest stay."""
     milestones: Whole = 5
     """Evenly spaced over the run, and never pruned."""
+    outage_minutes: Threshold = 60.0
+    """How long a run goes on while its bucket takes no upload."""
 
 
 class Eval(Section):
@@ -269,8 +273,8 @@ class Provenance:
 
 
 class Config(Section):
-    run_dir: LocalPath | None = None
-    """null is `runs/<config name>-<hash>`, one for each choice of what a resume may not change."""
+    run_dir: PathOrBucket | None = None
+    """A folder, `s3://` or `gs://`; null is `runs/<config name>-<hash of the fixed settings>`."""
     seed: Whole = 0
     """Decides the first weights, the order and the views."""
     data: Data = Data()
@@ -295,6 +299,8 @@ class Config(Section):
                 f"views.start_size ({start}) must not exceed views.size ({self.views.size}). "
                 "Lower it, or set it to null"
             )
+        if self.train.branch_from and self.train.continue_from:
+            raise ValueError("Set one of train.branch_from and train.continue_from to null")
         if self.views.small_crops and self.views.small_min_scale > self.views.min_scale:
             raise ValueError("views.small_min_scale must not exceed views.min_scale")
         if self.views.main_crops == 1 and (self.views.small_crops or self.data.pairs):

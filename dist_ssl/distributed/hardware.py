@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dist_ssl.config.schema import Train
 
@@ -51,6 +51,13 @@ class Hardware:
         # The cache would have all passes share one bf16 copy of a weight, and add their gradients
         # in bf16.
         return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
+
+    def place(self, module: nn.Module) -> None:
+        """Move it to the device, in the weights' type and with its filters channels last."""
+        module.to(self.device, self.dtype)
+        for parameter in module.parameters():
+            if parameter.dim() == 4:
+                parameter.data = parameter.data.to(memory_format=torch.channels_last)
 
     def host_pixels(self, shape: tuple[int, ...]) -> Tensor:
         if not self.is_cuda:

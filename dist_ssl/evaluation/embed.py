@@ -18,7 +18,7 @@ from dist_ssl.config.schema import Config
 from dist_ssl.config.trees import Overrides
 from dist_ssl.console import say
 from dist_ssl.distributed.world import World
-from dist_ssl.errors import UserError
+from dist_ssl.errors import Failure, UserError
 from dist_ssl.evaluation.embedding_folder import EmbeddingFolder, columns
 from dist_ssl.evaluation.features import Block, Extractor, readable_blocks
 from dist_ssl.evaluation.of_run import StartOn, open_extractor
@@ -29,20 +29,20 @@ from dist_ssl.trained.sources import Place
 
 
 class Embeddings(NamedTuple):
-    path: Path
+    path: Path | str
     rows: int
 
 
 def embed(
     model: Place,
     data: str,
-    out: Path,
+    out: Path | str,
     overrides: Overrides,
     world: World,
     backbone: nn.Module | None = None,
     start_on: StartOn | None = None,
 ) -> Embeddings:
-    """Goes on from the parts that `out` holds. A collective."""
+    """Goes on from the parts that `out` holds, which as text is a bucket's URL. A collective."""
     folder = EmbeddingFolder(out)
     before: dict[str, Any] = {}
 
@@ -96,7 +96,7 @@ def _identity(model: Model) -> dict[str, str]:
     return {"checkpoint": origin, "weights": digest.hexdigest()}
 
 
-def _check_same_job(out: Path, job: dict[str, Any], before: dict[str, Any]) -> None:
+def _check_same_job(out: Path | str, job: dict[str, Any], before: dict[str, Any]) -> None:
     if before["weights"] != job["weights"]:
         raise UserError(
             f"{out} was begun with other weights or pixels, those of {before['checkpoint']}. "
@@ -119,9 +119,10 @@ def _write_parts(
             table = pa.concat_tables(_to_table(block, dataset) for block in islice(blocks, count))
             try:
                 folder.write(part, table)
-            except OSError as error:
+            except (OSError, Failure) as error:
                 extractor.world.faults.append(error)
         next(blocks, None)  # Keeps voting until the other ranks are through.
+    extractor.world.on_each(folder.wait, stop_after=None)
     extractor.world.vote()
 
 

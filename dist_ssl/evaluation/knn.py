@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dist_ssl.catalogue.dataset import Dataset
+from dist_ssl.console import tracked
 from dist_ssl.distributed.collectives import Shares
 from dist_ssl.distributed.world import World
 from dist_ssl.evaluation.features import Extractor
@@ -64,7 +65,7 @@ def knn_accuracy(
         padded = torch.cat([own, own.new_zeros(size - len(own), *own.shape[1:])])
         return shares.gather(padded.to(world.device))
 
-    for first in range(0, longest, size):
+    for first in tracked("kNN", range(0, longest, size)):
         world.vote()
         rows = slice(first, first + size)
         barred = None

@@ -15,7 +15,7 @@ from dist_ssl.config.changes import flatten
 from dist_ssl.config.loading import build_config, stored_config
 from dist_ssl.config.schema import Config, Train
 from dist_ssl.config.trees import Overrides
-from dist_ssl.console import say
+from dist_ssl.console import say, still_working
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
@@ -50,16 +50,18 @@ def open_extractor(
 
     Published weights are fitted to the first data set that `open_data` gives.
     """
-    source = world.on_first(lambda: find_source(model, [MODEL, DATA]))
+    with still_working("Opening the model"):
+        source = world.on_first(lambda: find_source(model, [MODEL, DATA]))
     say(f"Using {source.origin}")
     config = world.on_each(lambda: _config(source, overrides))
     data = open_data(config)
-    if start_on and not source.ours:
-        weights = world.on_first(lambda: source.weights(config, partial(start_on, data[0])))
-    else:
-        weights = world.on_each(lambda: source.weights(config))
-    opened = Model(source, weights)
-    extractor = world.on_each(lambda: _build_extractor(opened, config, world, backbone))
+    with still_working("Preparing the model"):
+        if start_on and not source.ours:
+            weights = world.on_first(lambda: source.weights(config, partial(start_on, data[0])))
+        else:
+            weights = world.on_each(lambda: source.weights(config))
+        opened = Model(source, weights)
+        extractor = world.on_each(lambda: _build_extractor(opened, config, world, backbone))
     with extractor.hardware.tuned():
         yield extractor, Opened(opened, data)
 

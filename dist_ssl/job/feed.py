@@ -83,12 +83,8 @@ def open_feed(
     world: World,
     stored: Callable[[np.ndarray], np.ndarray] | None = None,
 ) -> Iterator[Feed]:
-    """`stored` gives a teacher's features by sample. Steps that are run only to be measured
-    leave it out, and get made-up ones. A collective.
-    """
+    """`stored` gives a teacher's features by sample. A collective."""
     state, config = step.state, step.state.config
-    if (teacher := state.network.frozen_teacher) and not teacher.sees_each_view:
-        stored = stored or teacher.made_up_rows
     steps = range(state.step, step.schedule.last_step)
     positions = world.share(order.batch_size)
     usable = np.array([bool(it.count) and not it.skipped for it in dataset.shards])

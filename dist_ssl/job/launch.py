@@ -8,7 +8,7 @@ from torch import nn
 
 from dist_ssl.catalogue.dataset import Dataset
 from dist_ssl.config.schema import Config
-from dist_ssl.console import say
+from dist_ssl.console import say, still_working
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import Stopped, as_failure
@@ -51,7 +51,7 @@ def launch(
             else:
                 outputs.end("failed", str(fault))
             raise
-    return world.on_first(lambda: Run.at(outputs.run_dir), stop_after=None)
+        return world.on_first(lambda: Run.at(outputs.run_dir), stop_after=None)
 
 
 def _launch(
@@ -62,11 +62,12 @@ def _launch(
     world: World,
 ) -> None:
     run_dir = outputs.run_dir
-    newest = max(world.gather(checkpoints.newest_step_seen(run_dir)))
-    origin = world.on_first(lambda: outputs.claim(newest))
+    # A node's working copy may be of any age, and the bucket is the same for all.
+    seen = world.gather(-1 if outputs.is_in_bucket else checkpoints.newest_step_seen(run_dir))
+    origin = world.on_first(lambda: outputs.claim(max(seen)))
     if not origin.checkpoint:
         world.on_first(lambda: check_new_run(config))
-    dataset = open_training_data(config, origin.checkpoint, own_data, world)
+    dataset = open_training_data(config, origin, own_data, world)
     if origin.finished:
         say(f"{run_dir} is already finished; there is nothing to do.")
         return
@@ -78,7 +79,8 @@ def _launch(
     )
     hardware = Hardware(config.train, world.device)
     with hardware.tuned():
-        setup = set_up(config, dataset, origin.checkpoint, hardware, world, module)
+        with still_working("Preparing the model"):
+            setup = set_up(config, dataset, origin, hardware, world, module)
         _introduce(setup, origin, len(dataset), run_dir, world)
         _train(setup, dataset, labelled, origin, outputs, world)
     state = setup.step.state
@@ -108,7 +110,7 @@ def _introduce(setup: Setup, origin: Origin, samples: int, run_dir: Path, world:
     for line in config.inherited_settings():
         say(line)
     if origin.checkpoint:
-        say(f"{'Resuming' if origin.resumes else 'Branching'} from {origin.checkpoint.path}")
+        say(f"{origin.verb} from {origin.checkpoint.path}")
 
 
 def _train(

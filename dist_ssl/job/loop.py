@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from dist_ssl.console import progress, say, shows_bar
+from dist_ssl.console import duration, progress, say, shows_bar, still_working
 from dist_ssl.job.feed import Feed
 from dist_ssl.job.outputs import Outputs
 from dist_ssl.job.saver import Saver
@@ -15,7 +15,7 @@ from dist_ssl.monitoring.evaluator import Evaluator
 from dist_ssl.monitoring.monitor import Monitor
 from dist_ssl.monitoring.pairs import pairs_sheet
 from dist_ssl.monitoring.profiling import Tracer
-from dist_ssl.reporting.reporter import duration, summarise
+from dist_ssl.reporting.reporter import summarise
 from dist_ssl.runs.metrics import Row
 from dist_ssl.training.schedule import Schedule
 from dist_ssl.training.state import State
@@ -42,15 +42,16 @@ class Loop:
             if self.schedule.evaluates(due_at) and last_evaluated != self.state.step:
                 self._evaluate()
             self._train()
-            self.saver.save()
-            self.saver.wait()
+            with still_working("Saving"):
+                self.saver.save()
+                self.saver.wait()
         except BaseException as error:
             self.saver.rescue(error)
             raise
 
     def _train(self) -> None:
         state, schedule, first_step = self.state, self.schedule, self.state.step
-        with progress("Training", schedule.total_steps, done=state.step, lines=False) as advance:
+        with progress("Training", schedule.total_steps, done=state.step) as advance:
             while state.step < schedule.last_step:
                 self.tracer.before_step(state.step)
                 batch = self.feed.next()
@@ -80,7 +81,8 @@ class Loop:
 
     def _evaluate(self) -> None:
         started = time.monotonic()
-        row = self.evaluator.row(self.state.step, self.outputs.picture)
+        with still_working("Evaluating"):
+            row = self.evaluator.row(self.state.step, self.outputs.picture)
         if "knn_top1" in row:
             # Before the row, since a resume does not evaluate a step that has one.
             self.outputs.keep_if_best(self.state, row, self.evaluator.labelled.identity)

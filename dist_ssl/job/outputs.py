@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Self
 
 from dist_ssl.config import text
+from dist_ssl.config.fields import is_url
 from dist_ssl.config.schema import Config
+from dist_ssl.console import say
 from dist_ssl.errors import Failure
 from dist_ssl.files import remove_partial_files
 from dist_ssl.job.best import forget_best, keep_if_best
@@ -21,6 +23,7 @@ from dist_ssl.reporting.reporter import Reporter
 from dist_ssl.reporting.tracker import choose_run_id
 from dist_ssl.runs import checkpoints, folder
 from dist_ssl.runs.metrics import Row
+from dist_ssl.runs.mirror import Mirror, working_copy
 from dist_ssl.runs.status import Owner
 from dist_ssl.runs.store import Store
 from dist_ssl.trained.export import write_safetensors
@@ -36,7 +39,10 @@ class Outputs:
 
     def __init__(self, config: Config, ranks: Ranks) -> None:
         assert config.run_dir
-        self.config, self.ranks, self.run_dir = config, ranks, Path(config.run_dir)
+        self.config, self.ranks, self.is_in_bucket = config, ranks, is_url(config.run_dir)
+        # On this machine, also for a run in a bucket.
+        self.run_dir = working_copy(config) if self.is_in_bucket else Path(config.run_dir)
+        self._mirror: Mirror | None = None
         self._owner: Owner | None = None
         self._reporter: Reporter | None = None
         self._stack = ExitStack()
@@ -55,14 +61,23 @@ class Outputs:
 
     def claim(self, newest_on_any_node: int) -> Origin:
         """For the first rank."""
+        if self.is_in_bucket:
+            self._mirror = self._stack.enter_context(Mirror(self.config, self.run_dir))
+        else:
+            folder.check_is_free(self.run_dir)
         self._owner = owner = self._stack.enter_context(folder.claim(self.run_dir))
-        origin = find_origin(self.config, owner, newest_on_any_node)
+        origin = find_origin(self.config, owner, newest_on_any_node, self._stack)
         self._run_id = choose_run_id(owner.previous.get("wandb_id"))
         # A resume leaves the folder as it is until its settings and data have passed the checks.
         if not origin.resumes:
             owner.begin(step=0, total_steps=None, world_size=self.ranks.size, wandb_id=self._run_id)
             checkpoints.check_can_save(owner.store)
+            self._start_mirror()
         return origin
+
+    def _start_mirror(self) -> None:
+        if self._mirror:
+            self._mirror.start()
 
     def begin(self, step: int, schedule: Schedule, *, resumes: bool) -> int | None:
         """Return the last step that an earlier launch evaluated."""
@@ -88,6 +103,7 @@ class Outputs:
             owner.store, self.config, schedule.total_steps, self._saved_step, self._run_id
         )
         self._stack.callback(self._reporter.close)
+        self._start_mirror()
         return self._reporter.last_evaluated
 
     def reached(self, step: int) -> None:
@@ -103,6 +119,8 @@ class Outputs:
         try:
             self._owner.check_still_owner()
             self._reporter.log(row)
+            if self._mirror:
+                self._mirror.check()
         except Failure as fault:
             self.ranks.faults.append(fault)
         except OSError as error:
@@ -131,6 +149,8 @@ class Outputs:
             files, keep = (taken.documents, taken.tensors), self.config.checkpoint.keep
             checkpoints.write(owner.store, step, *files, milestone=milestone, keep=keep)
             owner.update(checkpoint_step=step)
+            if self._mirror:
+                self._mirror.hurry()
 
         return Background(write)
 
@@ -151,6 +171,7 @@ class Outputs:
         return self._reporter.report.verdict(ending, self._step) if self._reporter else ""
 
     def end(self, state: str, error: str | None = None) -> None:
+        """Raises if a bucket does not get it all, unless the run has failed already."""
         if not (self._owner and self._owner.has_begun):
             return
         if self._reporter and not self._owner.was_displaced():
@@ -158,3 +179,13 @@ class Outputs:
         self._owner.end(state, error)
         if self._reporter:
             self._reporter.finish_tracking(state)
+        if self._mirror:
+            try:
+                self._mirror.finish(
+                    lambda: state == "failed" or bool(self.ranks.stop.signal_number)
+                )
+            except Failure as fault:
+                if state in ("finished", "paused"):
+                    raise
+                if str(fault) != error:
+                    say(f"Warning: {fault}")

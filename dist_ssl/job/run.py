@@ -4,16 +4,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from dist_ssl.reporting.curves import curves_html
+from dist_ssl.reporting.curves import Curves
 from dist_ssl.runs.metrics import Row, read_rows
 from dist_ssl.runs.status import read_status
+from dist_ssl.storage.bucket_folder import Copy
 
 
 @dataclass(frozen=True)
 class Run:
     """A run folder as it was when the launch ended. It stands for `path` wherever one is taken."""
 
-    path: Path
+    # For a run in a bucket, its URL.
+    path: Path | str
     state: str
     step: int
     metrics: list[Row] = field(repr=False)
@@ -21,10 +23,11 @@ class Run:
     @classmethod
     def at(cls, path: Path) -> Self:
         status = read_status(path)
-        return cls(path, status["state"], status["step"], list(read_rows(path)))
+        place = f"{path}" if isinstance(path, Copy) else path
+        return cls(place, status["state"], status["step"], list(read_rows(path)))
 
     def __fspath__(self) -> str:
         return str(self.path)
 
     def _repr_html_(self) -> str:
-        return curves_html(self.path)
+        return Curves(self.metrics).html()

@@ -24,7 +24,7 @@ class Saver:
         outputs: Outputs,
     ) -> None:
         self.state, self.schedule, self.world, self.outputs = state, schedule, world, outputs
-        self._snapshot = partial(state.snapshot, schedule.total_steps, shards)
+        self._snapshot = partial(state.snapshot, schedule, shards)
         self._started_at = time.monotonic()
         self._writing: Future[None] = finished(None)
 

@@ -14,6 +14,7 @@ from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
 from dist_ssl.job.fitting import Fit, fit_chunks
+from dist_ssl.job.origin import Origin
 from dist_ssl.job.pixels import describe, find_pixels
 from dist_ssl.job.teacher import open_teacher
 from dist_ssl.loading.order import Order
@@ -35,15 +36,19 @@ class Setup(NamedTuple):
 def set_up(
     config: Config,
     dataset: Dataset,
-    checkpoint: Checkpoint | None,
+    origin: Origin,
     hardware: Hardware,
     world: World,
     module: nn.Module | None = None,
 ) -> Setup:
     """`module` is the user's own backbone. Only the first rank reads weights. A collective."""
-    order, schedule = world.on_each(lambda: _plan(config, dataset, checkpoint, world.size))
+    checkpoint = origin.checkpoint
+    carried_on = None if origin.continues else checkpoint
+    order, schedule = world.on_each(lambda: _plan(config, dataset, carried_on, world.size))
     find = cache(partial(find_pixels, dataset, order, config))
     blueprint = _blueprint(config, checkpoint, module, find, world)
+    if carried_on:
+        blueprint = replace(blueprint, began_in=carried_on.began_in)
     say(describe(blueprint.spec))
     teacher = open_teacher(config, blueprint.spec, checkpoint or find, hardware, world)
     blueprint = replace(blueprint, frozen_teacher=teacher)
@@ -51,7 +56,7 @@ def set_up(
     def build() -> State:
         state = State(config, blueprint, hardware)
         if checkpoint and world.is_first:
-            state.restore(checkpoint)
+            state.restore(checkpoint) if carried_on else state.take_networks(checkpoint)
         return state
 
     state = world.on_each(build)
@@ -81,6 +86,9 @@ def _plan(
             f"train.branch_from is at step {checkpoint.step:,}, past this run's "
             f"{schedule.total_steps:,} steps. The length counts from step 0: raise it."
         )
+    if checkpoint:
+        has_ended = checkpoint.step == checkpoint.state["total_steps"] < schedule.total_steps
+        schedule.rewarms_at = checkpoint.step if has_ended else checkpoint.state.get("rewarms_at")
     return order, schedule
 
 
@@ -92,7 +100,7 @@ def _blueprint(
     world: World,
 ) -> Blueprint:
     if checkpoint:
-        return Blueprint(resumed_spec(checkpoint, config), None, module, checkpoint.began_in)
+        return Blueprint(resumed_spec(checkpoint, config), None, module)
     spec, weights = world.on_each(
         lambda: initial_weights(config, module, find()) if world.is_first else (None, None)
     )

@@ -1,6 +1,8 @@
 """Takes a step so that a stop signal, a rank that compiles or one out of memory hangs nobody."""
 
-from dist_ssl.console import say
+from contextlib import nullcontext
+
+from dist_ssl.console import say, still_working
 from dist_ssl.distributed.hardware import is_out_of_memory
 from dist_ssl.distributed.world import World
 from dist_ssl.job.fitting import Fit
@@ -27,10 +29,11 @@ class Stepper:
         """A collective."""
         if not self.may_be_called_off:
             return self._take(batch, heeds_stops=True)
-        if self._step.compiles_next:
+        if compiles := self._step.compiles_next:
             say("Compiling. With a cold cache, this takes some minutes.")
         form = self._step.form_of_next
-        result = self._world.together(lambda: self._take(batch, heeds_stops=False))
+        with still_working("Compiling") if compiles else nullcontext():
+            result = self._world.together(lambda: self._take(batch, heeds_stops=False))
         self._proven.add(form)
         return result
 

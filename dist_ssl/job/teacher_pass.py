@@ -28,10 +28,10 @@ from dist_ssl.files import digest_of, remove_partial_files, write_atomically
 from dist_ssl.job.teacher import BATCH, Lesson, Teaching
 from dist_ssl.loading.stored_features import StoredFeatures, data_key
 from dist_ssl.methods.distill import Distill
+from dist_ssl.runs.folder import TEACHER_FEATURES
 from dist_ssl.storage.seals import seal, unseal
 from dist_ssl.training.step import Step
 
-FOLDER = "teacher-features"
 # Enough parts to share out and to lose little at a kill, and few enough to keep as files.
 _PARTS, _MOST_BATCHES_IN_A_PART = 64, 64
 
@@ -68,7 +68,9 @@ def _store_features(teaching: Teaching, run_dir: Path, cache: str | None) -> Sto
     key = world.on_first(lambda: digest_of([model_key, data_key(dataset)]))
     batches = min(_MOST_BATCHES_IN_A_PART, -(-len(dataset) // (BATCH * _PARTS)))
     parts = readable_blocks(dataset, BATCH * batches)
-    store = StoredFeatures(run_dir / FOLDER, key, parts, teacher.widths.pooled, teacher.stored_type)
+    store = StoredFeatures(
+        run_dir / TEACHER_FEATURES, key, parts, teacher.widths.pooled, teacher.stored_type
+    )
     places = world.gather(world.on_each(lambda: _make_folders(store, cache)))
     # One rank looks after each copy of the folder.
     is_keeper = places.index(places[world.rank]) == world.rank
@@ -85,11 +87,11 @@ def _store_features(teaching: Teaching, run_dir: Path, cache: str | None) -> Sto
 
 
 def remove_features(run_dir: Path, keep: Path | None = None) -> None:
-    for path in (run_dir / FOLDER).glob("[0-9a-f]" * len(digest_of(0))):
+    for path in (run_dir / TEACHER_FEATURES).glob("[0-9a-f]" * len(digest_of(0))):
         if path != keep:
             shutil.rmtree(path, ignore_errors=True)
     with suppress(OSError):
-        (run_dir / FOLDER).rmdir()
+        (run_dir / TEACHER_FEATURES).rmdir()
 
 
 def _make_folders(store: StoredFeatures, cache: str | None) -> tuple[str, int, int]:

@@ -13,6 +13,7 @@ from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import World
 from dist_ssl.job.checks import check_launch
 from dist_ssl.job.feed import open_feed
+from dist_ssl.job.origin import Origin
 from dist_ssl.job.setup import set_up
 from dist_ssl.job.stepper import Stepper
 
@@ -26,9 +27,11 @@ def try_steps(config: Config, dataset: Dataset | None, world: World) -> str:
     config = config.model_copy(update={"views": views})
     hardware = Hardware(config.train, world.device)
     with hardware.tuned():
-        order, step, fit = set_up(config, dataset, None, hardware, world)
+        order, step, fit = set_up(config, dataset, Origin(), hardware, world)
         take_step = Stepper(step, fit, world)
-        with open_feed(dataset, order, step, world) as feed:
+        teacher = step.state.network.frozen_teacher
+        stored = teacher.made_up_rows if teacher and not teacher.sees_each_view else None
+        with open_feed(dataset, order, step, world, stored) as feed:
             for _ in range(min(2, step.schedule.last_step)):
                 started = time.perf_counter()
                 loss = take_step(feed.next()).loss.item()

@@ -1,7 +1,7 @@
-"""SimCLR's loss on the backbone's own features, for a backbone that is already trained.
+"""SimCLR's loss at the width of the backbone's features, for a backbone that is already trained.
 
-A new head starts as noise, and then absorbs what the backbone should learn. Standardising removes
-what all images' features share, which would otherwise swamp their cosines.
+It needs no head: standardising removes what all images' features share, which would otherwise swamp
+their cosines.
 """
 
 from torch import nn

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +26,7 @@ from dist_ssl.models.patches import check_patches, outline
 from dist_ssl.models.published import not_fetched, timm_spec
 from dist_ssl.models.weights import Weights, spec_from_json
 from dist_ssl.runs.checkpoints import Checkpoint
+from dist_ssl.runs.fetching import on_disk
 
 # Arguments on which the meaning of trained weights does not depend.
 _OWN_TO_EACH_RUN = re.compile(r"drop|init|img_|global_pool|momentum")
@@ -47,7 +47,10 @@ def initial_weights(
     model, views = config.model, config.views
     found = found or Found()
     spec = BackboneSpec(model.backbone, views.size, model.args, pixels=found.pixels)
-    weights = Weights.read(Path(model.init)) if model.init and model.init != "pretrained" else None
+    weights = None
+    if model.init and model.init != "pretrained":
+        with on_disk(model.init, settings=config.data) as path:
+            weights = Weights.read(path)
     if weights and weights.spec:
         spec = replace(spec, args=_with_recorded_arguments(spec, weights.spec))
     if model.zero_init_residual and not model.init and is_torchvision_resnet(spec.name):

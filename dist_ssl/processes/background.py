@@ -40,3 +40,17 @@ def finished(result: T) -> Future[T]:
     future: Future[T] = Future()
     future.set_result(result)
     return future
+
+
+class OneAtATime:
+    """Work that overlaps the caller's. Its fault is raised by the next call."""
+
+    def __init__(self) -> None:
+        self._last: Future[None] = finished(None)
+
+    def start(self, work: Callable[[], None]) -> None:
+        self.wait()
+        self._last = Background(work)
+
+    def wait(self) -> None:
+        self._last.result()

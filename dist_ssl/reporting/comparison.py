@@ -16,6 +16,7 @@ from dist_ssl.reporting.summary import true_status
 from dist_ssl.reporting.verdict import find_best
 from dist_ssl.runs import folder
 from dist_ssl.runs.evaluations import read_scores
+from dist_ssl.runs.fetching import records_on_disk
 from dist_ssl.runs.metrics import read_rows
 from dist_ssl.runs.status import STATUS, read_status
 from dist_ssl.runs.store import Store
@@ -34,17 +35,20 @@ class Comparison(NamedTuple):
     curves: dict[str, Curves]
 
 
-def compare_runs(paths: Iterable[Path]) -> Comparison:
+def compare_runs(places: Iterable[Path | str]) -> Comparison:
+    """Text is a bucket's URL."""
     comparison, seen = Comparison([], {}), set()
-    for path in paths:
-        if not (found := list(_runs_under(path))):
-            problem = "holds no run folder" if path.exists() else "does not exist"
-            raise UserError(f"{path} {problem}. Give run folders, or folders that hold them.")
-        for run_dir in found:
-            if run_dir.resolve() not in seen:
-                seen.add(run_dir.resolve())
-                comparison.curves[str(run_dir)] = curves = Curves()
-                comparison.rows.append(_describe(run_dir, curves))
+    for place in places:
+        with records_on_disk(place, of_all_below=True) as path:
+            if not (found := list(_runs_under(path))):
+                is_there = path.exists() or isinstance(place, str)
+                problem = "holds no run folder" if is_there else "does not exist"
+                raise UserError(f"{path} {problem}. Give run folders, or folders that hold them.")
+            for run_dir in found:
+                if (real := f"{run_dir.resolve()}") not in seen:
+                    seen.add(real)
+                    comparison.curves[f"{run_dir}"] = curves = Curves()
+                    comparison.rows.append(_describe(run_dir, curves))
     _keep_what_differs([row["settings"] for row in comparison.rows])
     return comparison
 
@@ -53,7 +57,7 @@ def _runs_under(path: Path) -> Iterator[Path]:
     """A link to a run counts. Other links are not followed, as they may lead into the data."""
     for top, folders, files in os.walk(path):
         if STATUS in files and read_status(Path(top)):
-            yield Path(top)
+            yield type(path)(top)
         folders.sort()
         links = (Path(top, it) for it in folders if os.path.islink(Path(top, it)))
         yield from filter(read_status, links)
@@ -83,7 +87,7 @@ def _describe(run_dir: Path, curves: Curves) -> dict[str, Any]:
         own = evaluations[-1]["settings"].items()
         settings |= {f"{key} (eval)": it for key, it in own if it != settings.get(key)}
     return {
-        "run": str(run_dir),
+        "run": f"{run_dir}",
         **{key: status[key] for key in ("state", "step", "total_steps")},
         "seconds": round(seconds, 3),
         "start": scored[0] if scored else None,

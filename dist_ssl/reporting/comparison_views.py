@@ -4,12 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from dist_ssl.console import printable
+from dist_ssl.console import duration, printable
 from dist_ssl.errors import UserError
 from dist_ssl.files import write_atomically
 from dist_ssl.reporting.comparison import Comparison
 from dist_ssl.reporting.curves import TEMPLATES, together_html
-from dist_ssl.reporting.reporter import duration
 
 _LEGEND = (
     "Time is that of the training steps. Start, best and end are kNN (%) during training, and rank "

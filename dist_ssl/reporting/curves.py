@@ -3,13 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
 
 from dist_ssl.reporting.charts import ACROSS_RUNS, SECTIONS, Chart
-from dist_ssl.runs.metrics import Row, read_rows
+from dist_ssl.runs.metrics import Row
 
 _MOST_POINTS = 600
 # The plot's box within the chart's 360 x 200 drawing.
@@ -59,11 +58,6 @@ class Curves:
     def _lines(self, chart: Chart) -> "list[_Line]":
         names = list(filter(self.curves.get, chart.metrics))
         return [_Line(name, style, self.curves[name]) for style, name in enumerate(names)]
-
-
-def curves_html(run_dir: Path) -> str:
-    """The report's charts, as a fragment that needs nothing from its page and restyles nothing."""
-    return Curves(read_rows(run_dir)).html()
 
 
 def together_html(runs: dict[str, Curves]) -> str:

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 
 from dist_ssl.config.schema import Config
 from dist_ssl.console import LiveOutput, in_notebook, say
@@ -35,10 +34,6 @@ def summarise(row: Row) -> str:
     return "  ".join(
         form.format(row[key]) for key, form in _SHOWN.items() if row.get(key) is not None
     )
-
-
-def duration(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds)))
 
 
 class Reporter:

@@ -4,8 +4,9 @@ import time
 from pathlib import Path
 from typing import Any
 
+from dist_ssl.console import duration
 from dist_ssl.errors import UserError
-from dist_ssl.reporting.reporter import duration, summarise
+from dist_ssl.reporting.reporter import summarise
 from dist_ssl.runs import checkpoints
 from dist_ssl.runs.metrics import read_rows
 from dist_ssl.runs.status import is_live, read_status

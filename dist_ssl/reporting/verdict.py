@@ -13,8 +13,6 @@ import safetensors
 from dist_ssl.runs import folder
 from dist_ssl.runs.metrics import Row
 
-# The second is for a run folder in which the first is the user's own file.
-_NAMES = (folder.BEST, "best.dist-ssl.safetensors")
 _ERRORS_OF_A_REAL_CHANGE = 2
 
 
@@ -32,14 +30,14 @@ class Best(NamedTuple):
 
 def find_best(run_dir: Path) -> tuple[str | None, Best | None]:
     """Our file's name and record. With no such file, a name that is free, if any, and None."""
-    for name in _NAMES:
+    for name in folder.BEST_NAMES:
         with (
             suppress(OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError),
             safetensors.safe_open(run_dir / name, "numpy") as file,
         ):
             about = json.loads(file.metadata()[folder.METADATA_KEY])
             return name, Best(*(about[key] for key in Best._fields))
-    return next((it for it in _NAMES if not os.path.lexists(run_dir / it)), None), None
+    return next((it for it in folder.BEST_NAMES if not os.path.lexists(run_dir / it)), None), None
 
 
 def verdict(run_dir: Path, rows: Iterable[Row], last_step: int | None = None) -> str:

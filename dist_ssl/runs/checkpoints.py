@@ -25,9 +25,9 @@ FOLDER = "checkpoints"
 FORMAT, VERSION = "dist-ssl-checkpoint", 2
 STATE, DATA = "state.json", "data.json"
 MODEL, OPTIMIZER = "model.safetensors", "optimizer.safetensors"
-_CHECKSUMS = "checksums.json"
+CHECKSUMS = "checksums.json"
 # A checkpoint that holds a file of this name is never pruned.
-_KEEP = "milestone"
+MILESTONE = "milestone"
 
 
 class Damaged(Exception):
@@ -67,7 +67,7 @@ class Checkpoint:
         return safetensors.torch.load_file(self.path / name)
 
 
-def _name(step: int) -> str:
+def name_of(step: int) -> str:
     return f"{FOLDER}/step-{step:08d}"
 
 
@@ -98,7 +98,7 @@ def read(path: Path, names: Sequence[str] | None = None) -> Checkpoint:
     kept = [STATE, *([DATA] if names is None else names)]
     checkpoint = Checkpoint(path, {})
     try:
-        checksums = json.loads((path / _CHECKSUMS).read_bytes())
+        checksums = json.loads((path / CHECKSUMS).read_bytes())
         for name in dict.fromkeys([*kept, *([MODEL, OPTIMIZER] if names is None else [])]):
             if name in kept:
                 checkpoint.files[name] = (path / name).read_bytes()
@@ -112,7 +112,7 @@ def read(path: Path, names: Sequence[str] | None = None) -> Checkpoint:
     except (FileNotFoundError, NotADirectoryError) as error:
         raise Damaged(f"{Path(error.filename).name} is missing") from None
     except (ValueError, KeyError, TypeError):
-        raise Damaged(f"{_CHECKSUMS} cannot be read") from None
+        raise Damaged(f"{CHECKSUMS} cannot be read") from None
     return checkpoint
 
 
@@ -130,7 +130,7 @@ def read_for_resume(store: Store) -> Checkpoint | None:
 
 def read_newest(path: Path, names: Sequence[str] | None = None) -> Checkpoint:
     """Of a run folder, which may be in use, or the checkpoint at `path`. Changes nothing."""
-    if (path / STATE).exists() or (path / _CHECKSUMS).exists():
+    if (path / STATE).exists() or (path / CHECKSUMS).exists():
         try:
             return read(path, names)
         except Damaged as damage:
@@ -156,13 +156,13 @@ def check_can_save(store: Store) -> None:
     try:
         store.remove(trial)
         with store.commit(trial) as stage:
-            (stage / _KEEP).touch()
+            (stage / MILESTONE).touch()
         store.remove(trial)
     except OSError as error:
         raise UserError(
             f"Checkpoints cannot be saved in {store.root}: writing and renaming a folder there "
             f"failed ({error.strerror}). Choose a run_dir on a disk or a network file system that "
-            "has room, and not on a mounted bucket."
+            "has room. For a bucket, give its s3:// or gs:// URL, and not a mount of it."
         ) from None
 
 
@@ -179,22 +179,22 @@ def write(
     import safetensors.torch
 
     try:
-        with store.commit(_name(step)) as stage:
+        with store.commit(name_of(step)) as stage:
             for name, document in documents.items():
                 (stage / name).write_text(json.dumps(document, indent=1 if name == STATE else None))
             for name, content in tensors.items():
                 safetensors.torch.save_file(content, stage / name)
                 shutil.copymode(stage / STATE, stage / name)  # safetensors ignores the umask.
             checksums = {name: _checksum(stage / name) for name in (*documents, *tensors)}
-            (stage / _CHECKSUMS).write_text(json.dumps(checksums))
+            (stage / CHECKSUMS).write_text(json.dumps(checksums))
             if milestone:
-                (stage / _KEEP).touch()
+                (stage / MILESTONE).touch()
     except (OSError, safetensors.SafetensorError) as error:
         raise Failure(
-            f"Could not save {store.root / _name(step)}: {getattr(error, 'strerror', error)}. "
+            f"Could not save {store.root / name_of(step)}: {getattr(error, 'strerror', error)}. "
             "Older checkpoints are as they were. Check the disk and its free room, then run the "
             "same command."
         ) from None
     for older in list(saved(store.root))[:-keep]:
-        if store.get(f"{_name(older)}/{_KEEP}") is None:
-            store.remove(_name(older))
+        if store.get(f"{name_of(older)}/{MILESTONE}") is None:
+            store.remove(name_of(older))

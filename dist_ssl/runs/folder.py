@@ -5,23 +5,24 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from dist_ssl.config import text
-from dist_ssl.config.changes import as_begun, fixed_settings, may_resume
+from dist_ssl.config.changes import fixed_settings, may_resume
 from dist_ssl.config.loading import stored_config
 from dist_ssl.config.schema import Config
-from dist_ssl.console import say
 from dist_ssl.errors import UserError
 from dist_ssl.files import digest_of
-from dist_ssl.processes.ranks import Ranks
 from dist_ssl.runs import checkpoints, metrics
 from dist_ssl.runs.status import LOCK, STATUS, Owner, read_status
 
 CONFIG, BACKBONE, REPORT = "config.yaml", "backbone.safetensors", "report.html"
 BEST, PICTURES, PROFILE, TENSORBOARD = "best.safetensors", "pictures", "profile", "tensorboard"
+TEACHER_FEATURES, WANDB = "teacher-features", "wandb"
+# The second is for a run folder in which the first is the user's own file.
+BEST_NAMES = (BEST, "best.dist-ssl.safetensors")
+READ_ON_A_RESUME = (metrics.NAME, *BEST_NAMES)
 # Under this, a weights file has JSON on its backbone and preprocessing.
 METADATA_KEY = "dist_ssl"
 _OUR_FILES = (STATUS, CONFIG, BACKBONE, BEST, REPORT, metrics.NAME)
@@ -82,20 +83,6 @@ def _with_trial(run_dir: str) -> str:
     return os.path.join(run_dir, trial) if trial and Path(run_dir).name != trial else run_dir
 
 
-def with_stored_defaults(config: Config, world: Ranks) -> Config:
-    """Under the presets and defaults that its run, or that of its branch point, began with.
-
-    `config.run_dir` must be set. A collective.
-    """
-    for path, branch in ((config.run_dir, False), (config.train.branch_from, True)):
-        if path and (tree := world.on_first(partial(stored_settings, Path(path)))):
-            config, lines = as_begun(stored_config(tree), config, branch=branch)
-            for line in lines:
-                say(line)
-            break
-    return config
-
-
 def check_outlives_container(run_dir: Path) -> None:
     """The image's entry point asks for this, by the environment."""
     if os.environ.get("DIST_SSL_NEEDS_MOUNT") != "1":
@@ -109,20 +96,29 @@ def check_outlives_container(run_dir: Path) -> None:
     if mount == Path("/") or kinds[mount] in ("tmpfs", "ramfs"):
         raise UserError(
             f"{run_dir} would vanish with this container, and every checkpoint with it. Mount a "
-            "folder (docker run -v HOST_FOLDER:/runs) and set run_dir=/runs/NAME."
+            "folder (docker run -v HOST_FOLDER:/runs) and set run_dir=/runs/NAME, or give a "
+            "bucket: run_dir=s3://BUCKET/NAME."
         )
 
 
-def claim(run_dir: Path) -> Owner:
-    check_outlives_container(run_dir)
-    ours = read_status(run_dir) or any(
-        (path / checkpoints.STATE).exists() for path in checkpoints.saved(run_dir).values()
-    )
-    if not ours and (taken := [name for name in _OUR_NAMES if os.path.lexists(run_dir / name)]):
+def refuse_taken_names(run_dir: Path, holds: Callable[[str], bool]) -> None:
+    if taken := list(filter(holds, _OUR_NAMES)):
         raise UserError(
             f"{run_dir} is not a dist-ssl run, and a run would overwrite its {', '.join(taken)}. "
             "Choose another run_dir."
         )
+
+
+def check_is_free(run_dir: Path) -> None:
+    check_outlives_container(run_dir)
+    ours = read_status(run_dir) or any(
+        (path / checkpoints.STATE).exists() for path in checkpoints.saved(run_dir).values()
+    )
+    if not ours:
+        refuse_taken_names(run_dir, lambda name: os.path.lexists(run_dir / name))
+
+
+def claim(run_dir: Path) -> Owner:
     try:
         run_dir.mkdir(parents=True, exist_ok=True)
         (run_dir / LOCK).open("ab").close()

@@ -13,8 +13,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from dist_ssl.errors import InUse, UserError
+from dist_ssl.errors import InUse, TakenOver, UserError
 from dist_ssl.files import try_lock
+from dist_ssl.processes.machine import this_machine
 from dist_ssl.redaction import redact
 from dist_ssl.runs.store import Store
 
@@ -28,8 +29,12 @@ _SECONDS_FOR_A_KILLED_OWNER_TO_END = 3.0
 
 def read_status(run_dir: Path) -> dict[str, Any]:
     """Empty if there is no status of ours."""
+    return parse_status(Store(run_dir).get(STATUS), run_dir)
+
+
+def parse_status(content: bytes | None, run_dir: Path) -> dict[str, Any]:
     try:
-        status = json.loads(Store(run_dir).get(STATUS) or "")
+        status = json.loads(content or "")
     except ValueError:
         return {}
     if not isinstance(status, dict) or status.get("format") != FORMAT:
@@ -47,13 +52,8 @@ def is_live(run_dir: Path, status: dict[str, Any]) -> bool:
     return time.time() - status["updated"] < _SILENCE_OF_THE_DEAD
 
 
-def _machine() -> str:
-    boot = Path("/proc/sys/kernel/random/boot_id")
-    return f"{socket.gethostname()} {boot.read_text().strip() if boot.exists() else ''}"
-
-
 def _lock_tells(status: dict[str, Any]) -> bool:
-    return status["machine"] == _machine() and status["locks_work"]
+    return status["machine"] == this_machine() and status["locks_work"]
 
 
 def _is_locked(path: Path) -> bool:
@@ -101,7 +101,7 @@ class Owner:
                 "state": "running",
                 "error": None,
                 "host": socket.gethostname(),
-                "machine": _machine(),
+                "machine": this_machine(),
                 "pid": os.getpid(),
                 "locks_work": _is_locked(self.run_dir / LOCK),
             }
@@ -133,7 +133,7 @@ class Owner:
 
     def check_still_owner(self) -> None:
         if self.was_displaced():
-            raise UserError(f"Another launch has taken over {self.run_dir}. This one ends.")
+            raise TakenOver(f"{self.run_dir}")
 
     def _write(self) -> None:
         with self._writing, suppress(UserError):  # A displaced owner leaves the status alone.

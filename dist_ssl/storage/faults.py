@@ -95,6 +95,8 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 def _status(error: BaseException) -> int | None:
     if isinstance(response := getattr(error, "response", None), dict):  # botocore
         return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    if type(error).__module__ == "aiohttp.http_exceptions":  # It gives a cut answer the code 400.
+        return None
     status = getattr(error, "status", None) or getattr(error, "code", None)
     if isinstance(status, int):
         return status

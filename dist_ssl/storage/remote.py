@@ -61,7 +61,9 @@ class Storage:
     def __reduce__(self) -> tuple[Any, ...]:
         return Storage, (self.settings,)
 
-    def retrying(self, url: str, attempt: Callable[[], T], *, optional: bool = False) -> T:
+    def retrying(
+        self, url: str, attempt: Callable[[], T], *, optional: bool = False, verb: str = "read"
+    ) -> T:
         """Raises FileFault if the file is absent, forbidden or damaged, else Failure.
 
         An `optional` file is asked for only once if it is absent or forbidden.
@@ -79,12 +81,12 @@ class Storage:
                 pause = max(1.0, fault.seconds or min(waited, _LONGEST_PAUSE))
                 pause = min(pause, _LONGEST_WAIT_FOR_A_LIMIT - waited)
                 waited += pause
-                say(f"Waiting {pause:.0f} s to read {url}: {fault}.", any_rank=True)
+                say(f"Waiting {pause:.0f} s to {verb} {url}: {fault}.", any_rank=True)
             else:
                 pause = min(0.5 * 2**tries, _LONGEST_PAUSE)
                 tries += 1
                 if tries > self._retries(url, fault, optional):
-                    raise self._final(url, fault, tries)
+                    raise self._final(url, fault, tries, verb)
                 if isinstance(fault, Stalled):
                     say(f"Trying {url} again: {fault}.", any_rank=True)
                 if isinstance(fault, Forbidden | Expired):
@@ -94,7 +96,7 @@ class Storage:
 
     def open(self, url: str) -> AbstractContextManager[Stream]:
         """One try, for use within `retrying`."""
-        return self._service(url).open(url) if is_url(url) else local.open_file(url)
+        return self.service(url).open(url) if is_url(url) else local.open_file(url)
 
     def read_if_there(self, url: str) -> bytes | None:
         """None also if it is forbidden, which is what many servers say of an absent file."""
@@ -116,7 +118,7 @@ class Storage:
         if not is_url(url):
             status = self.retrying(url, lambda: local.status_of(url))
             return status.st_size, local.stamp(status)
-        entry = self._listed(url) or self.retrying(url, lambda: self._service(url).look(url))
+        entry = self._listed(url) or self.retrying(url, lambda: self.service(url).look(url))
         return entry.size, entry.version
 
     def is_listed(self, url: str) -> bool:
@@ -136,7 +138,7 @@ class Storage:
 
     def _walk(self, folder: str, parts: list[str], *, strict: bool, top: bool) -> Iterator[str]:
         """fsspec's own walk passes over the folders that it fails to list."""
-        service = self.retrying(folder, lambda: self._service(folder))
+        service = self.retrying(folder, lambda: self.service(folder))
         deep = service.lists_fully and ("**" in parts or (service.rationed and len(parts) > 1))
         try:
             entries = self._entries(folder, deep=deep, optional=top)
@@ -157,7 +159,7 @@ class Storage:
 
     def _entries(self, folder: str, *, deep: bool, optional: bool) -> list[Entry]:
         def attempt() -> list[Entry]:
-            service = self._service(folder)
+            service = self.service(folder)
             entries = service.entries(folder, deep=deep)
             if service.lists_fully:
                 listings: dict[str, dict[str, Entry]] = {folder: {}}
@@ -175,7 +177,7 @@ class Storage:
         """None if its folder has not been listed, and need not be."""
         if not is_url(url):
             return None
-        if self.retrying(url, lambda: self._service(url)).rationed:
+        if self.retrying(url, lambda: self.service(url)).rationed:
             with self._lock:
                 if not self.is_listed(url):
                     self._entries(parent_of(url), deep=False, optional=True)
@@ -198,7 +200,7 @@ class Storage:
             return 0 if isinstance(fault, RateLimited) else self.settings.retries
         return min(_RETRIES_OF_A_REFUSAL, self.settings.retries)
 
-    def _final(self, url: str, fault: Exception, tries: int) -> Exception:
+    def _final(self, url: str, fault: Exception, tries: int, verb: str) -> Exception:
         if isinstance(fault, Expired):
             return UserError(
                 f"The credentials or signature for {url} have expired ({fault}). Renew them, "
@@ -207,7 +209,7 @@ class Storage:
         if isinstance(fault, Passing):
             what = "the server and the network" if is_url(url) else "its disk"
             return Failure(
-                f"Could not read {url} in {tries} tries: {fault}. Check {what}, then run the "
+                f"Could not {verb} {url} in {tries} tries: {fault}. Check {what}, then run the "
                 "same command."
             )
         service = self._services.get(_scheme(url))
@@ -215,7 +217,7 @@ class Storage:
             return Forbidden(f"{fault}, and no credentials were found")
         return fault
 
-    def _service(self, url: str) -> Service:
+    def service(self, url: str) -> Service:
         with self._lock:
             if not (service := self._services.get(_scheme(url))):
                 # Weak, so that connections close as soon as this storage is dropped.

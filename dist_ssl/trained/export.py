@@ -8,23 +8,25 @@ import os
 import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from dist_ssl.config.fields import local_path
+from dist_ssl.config.fields import path_or_bucket
 from dist_ssl.config.trees import Overrides
-from dist_ssl.console import say
+from dist_ssl.console import say, still_working
 from dist_ssl.errors import UserError, missing_extra
 from dist_ssl.files import sync
 from dist_ssl.models.weights import VERSION, Weights, weights_file
 from dist_ssl.runs import checkpoints
+from dist_ssl.runs.fetching import stored_checkpoints
 from dist_ssl.runs.folder import METADATA_KEY
+from dist_ssl.storage.bucket_folder import BucketFolder, temporary_copy
 from dist_ssl.trained.opening import Model, Preprocess, open_model
 from dist_ssl.trained.sources import Place
-from dist_ssl.trained.timm_folder import write_folder
+from dist_ssl.trained.timm_folder import FILES, write_folder
 
 # Protobuf stops at 2 GiB, and the graph needs some of that.
 _MOST_BYTES_IN_ONE_ONNX_FILE = 1536 * 2**20
@@ -32,9 +34,38 @@ _MOST_BYTES_IN_ONE_ONNX_FILE = 1536 * 2**20
 
 def export(
     model: Place, file: Place, overrides: Overrides = (), *, backbone: nn.Module | None = None
-) -> Path:
-    """Return the path of the file or folder. ONNX needs `backbone` if the run was given one."""
-    has_slash, file = os.fspath(file).endswith("/"), local_path(file, "The export")
+) -> Path | str:
+    """Return the path or URL of the file or folder. ONNX needs `backbone` if the run had one."""
+    has_slash, place = os.fspath(file).endswith("/"), path_or_bucket(file, "The export")
+    target = nullcontext(place) if isinstance(place, Path) else _for_a_bucket(place)
+    with still_working("Exporting"), target as path:
+        _export(model, path, overrides, backbone, has_slash=has_slash)
+    return place
+
+
+@contextmanager
+def _for_a_bucket(url: str) -> Iterator[Path]:
+    """A copy with what decides whether an export may go there. What it gains is sent."""
+    above, _, name = url.rpartition("/") if url.count("/") > 2 else (url, "", "")
+    bucket = BucketFolder(above)
+    with temporary_copy(above) as copy:
+        there = bucket.list(name, deep=False)
+        names = [os.path.join(name, it) for it in FILES]
+        bucket.download_all([checkpoints.STATE, *(it for it in names if it in there)], copy)
+        for step in stored_checkpoints(BucketFolder(url)) if there else ():
+            (copy / name / checkpoints.name_of(step)).mkdir(parents=True)
+        before = set(copy.rglob("*"))
+        yield copy / name
+        new = [it for it in copy.rglob("*") if it.is_file() and it not in before]
+        with still_working(f"Uploading to {url}"):
+            # Last, the file that makes the others a model.
+            for path in sorted(new, key=lambda it: it.suffix in (".json", ".onnx")):
+                bucket.put(str(path.relative_to(copy)), path)
+
+
+def _export(
+    model: Place, file: Path, overrides: Overrides, backbone: nn.Module | None, *, has_slash: bool
+) -> None:
     is_file = file.suffix in (".safetensors", ".onnx") and not has_slash
     is_folder = not is_file and (has_slash or file.is_dir() or not file.suffix)
     if not (is_folder or is_file) or (file.exists() and file.is_dir() != is_folder):
@@ -47,7 +78,8 @@ def export(
     opened = open_model(model, overrides)
     say(f"Using {opened.source.origin}")
     read = weights_file(Path(opened.source.origin))
-    if read and read.exists() and file.exists() and file.samefile(read):
+    is_same_file = read and read.exists() and file.exists() and file.samefile(read)
+    if is_same_file or (is_file and f"{file}" == opened.source.origin):
         raise UserError(f"{file} is the model itself. Export to another file.")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -59,7 +91,6 @@ def export(
             _write_onnx(opened, backbone, file)
     except OSError as error:
         raise UserError(f"Cannot write {file}: {error.strerror}. Choose another place.") from None
-    return file
 
 
 def write_safetensors(weights: Weights, file: Path) -> None:

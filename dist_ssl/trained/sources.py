@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from dist_ssl.config.fields import local_path
+from dist_ssl.config.fields import path_or_bucket
 from dist_ssl.config.loading import build_config
 from dist_ssl.config.schema import Config, Provenance
 from dist_ssl.config.trees import Overrides, Tree, merge
@@ -19,6 +19,8 @@ from dist_ssl.models.patches import check_patches, outline
 from dist_ssl.models.weights import Weights, host_copy, weights_file
 from dist_ssl.redaction import redact_tree
 from dist_ssl.runs import checkpoints
+from dist_ssl.runs.fetching import on_disk
+from dist_ssl.storage.bucket_folder import Copy
 
 Place = str | os.PathLike[str]
 # How a new run with this config would begin.
@@ -32,7 +34,7 @@ _OF_PUBLISHED_WEIGHTS = ("views.mean", "views.std", "views.colour", "model.init_
 class Source:
     """It can be sent to ranks that see neither the disk nor the hub."""
 
-    # An absolute path, or a name.
+    # An absolute path, a URL or a name.
     origin: str
     # None for published weights, which are fitted to the settings as a new run's are.
     ours: checkpoints.Checkpoint | Weights | None = None
@@ -87,9 +89,10 @@ class Source:
 
 def find_source(model: Place, files: Sequence[str] = (checkpoints.MODEL,)) -> Source:
     """A path that exists wins over a name. Of a checkpoint, `files` are read."""
-    path, name = local_path(model, "The model"), os.fspath(model)
-    if os.path.lexists(path):
-        return _at(path, os.path.abspath(path), files)
+    place, name = path_or_bucket(model, "The model"), os.fspath(model)
+    if isinstance(place, str) or os.path.lexists(place):
+        with on_disk(place, files) as path:
+            return _at(path, _whole_name(path), files)
     if not name.startswith("timm/"):
         return _at(published.fetch_folder(name), name, files)
     try:
@@ -112,11 +115,15 @@ def _at(path: Path, origin: str, files: Sequence[str]) -> Source:
         checkpoint = checkpoints.read_newest(path, files)
         about, fit = checkpoint.state["backbone"], checkpoint.state["config"]["eval"]["fit"]
         defaults = _settings(about["name"], about["size"], fit)
-        return Source(os.path.abspath(checkpoint.path), checkpoint, defaults)
+        return Source(_whole_name(checkpoint.path), checkpoint, defaults)
     weights = Weights.read(path)
     if weights.spec and not weights.is_published:
         return Source(origin, weights, _settings(weights.spec.name, weights.spec.size, weights.fit))
-    return _published(origin, weights.spec, os.path.abspath(path))
+    return _published(origin, weights.spec, _whole_name(path))
+
+
+def _whole_name(path: Path) -> str:
+    return f"{path}" if isinstance(path, Copy) else os.path.abspath(path)
 
 
 def _published(origin: str, spec: BackboneSpec | None, init: str) -> Source:

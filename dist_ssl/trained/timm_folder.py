@@ -17,6 +17,8 @@ from dist_ssl.models.patches import at_any_size, outline
 from dist_ssl.runs import checkpoints
 from dist_ssl.trained.opening import Model, centre_crop
 
+# The config comes last, since it is what makes the folder a model.
+FILES = (published.WEIGHTS, "README.md", published.CONFIG)
 _CARD = """\
 ---
 library_name: timm
@@ -58,12 +60,12 @@ def write_folder(model: Model, folder: Path) -> None:
         other_sizes=", or at any other size" * ("dynamic_img_pad" in config["model_args"]),
         preprocessing=_FOR_PHOTOS if model.spec.pixels.photos else _FOR_OTHER_PIXELS,
     )
-    # The config comes last, since it is what makes the folder a model.
-    files = {
-        folder / published.WEIGHTS: model.weights.as_bytes(model.preprocess.describe()),
-        folder / "README.md": card.encode(),
-        folder / published.CONFIG: f"{json.dumps(config, indent=2)}\n".encode(),
-    }
+    contents = (
+        model.weights.as_bytes(model.preprocess.describe()),
+        card.encode(),
+        f"{json.dumps(config, indent=2)}\n".encode(),
+    )
+    files = {folder / name: it for name, it in zip(FILES, contents, strict=True)}
     if checkpoints.saved(folder):
         raise UserError(f"{folder} is a run folder. Export to a folder of its own.")
     for path, content in files.items():

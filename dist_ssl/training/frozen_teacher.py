@@ -41,10 +41,8 @@ class FrozenTeacher:
         self.sees_each_view = settings.teacher_pass == "each_view"
         pixels = identity.spec.pixels.taking_any(student.pixels.takes_any)
         self.spec = spec = replace(identity.spec, pixels=pixels)
-        self.module = module.eval().requires_grad_(False).to(hardware.device, hardware.dtype)
-        for parameter in module.parameters():
-            if parameter.dim() == 4:
-                parameter.data = parameter.data.to(memory_format=torch.channels_last)
+        self.module = module.eval().requires_grad_(False)
+        hardware.place(module)
         self._read = token_reader(module, hides_patches=False) if widths.tokens else pooled_only
         self._normalise = Normalise(spec.mean, spec.std, hardware.device, hardware.dtype, pixels)
         self._conversion = torch.from_numpy(_conversion(student, spec))[..., None, None].to(

@@ -28,6 +28,7 @@ class Inputs:
         self.views = views = state.config.views
         self.chunks, self.hardware = chunks, hardware
         self.depth_draws = state.network.adapted.student.depth_draws
+        self._takes_labels = state.network.method.takes_labels
         self._teacher, spec = state.network.frozen_teacher, state.spec
         self.format, self._parameters = spec.pixels, parameter_count(spec.pixels)
         normalise = Normalise(spec.mean, spec.std, hardware.device, hardware.dtype, spec.pixels)
@@ -85,7 +86,7 @@ class Inputs:
         )
         floats = np.hstack([colours, uniforms(seeds.ravel(), Purpose.DEPTH, self.depth_draws)])
         labels = [-1 if it.label is None else it.label for it in batch.abouts]
-        classes = list(map(class_of, batch.abouts))
+        classes = list(map(class_of, batch.abouts)) if self._takes_labels else labels
         keys = (mix(seeds.ravel(), Purpose.LAYERS) >> np.uint64(32)).astype(np.int64)
         wholes = np.vstack([np.tile([batch.indices, labels, classes], len(seeds)), keys])
         return torch.from_numpy(floats).to(self.hardware.dtype), torch.from_numpy(wholes)

@@ -78,10 +78,7 @@ class Network(nn.Module):
         self._fixes_statistics = config.model.freeze_batch_norm
         spread_batch_norm(self.method, Pass())
         fuse_heads(self.method)
-        self.to(hardware.device, hardware.dtype)
-        for parameter in self.parameters():
-            if parameter.dim() == 4:
-                parameter.data = parameter.data.to(memory_format=torch.channels_last)
+        hardware.place(self)
 
     @property
     def evaluated_name(self) -> str:

@@ -18,7 +18,7 @@ class Schedule:
         self.total_steps = train.steps or max(1, round(train.epochs * steps_per_epoch))
         self.last_step = min(self.total_steps, train.stop_at_step or self.total_steps)
         if optim.warmup_epochs is None:
-            self.warmup_steps = min(self.total_steps // 10, 10 * steps_per_epoch)
+            self.warmup_steps = self._usual_warmup(self.total_steps)
         else:
             self.warmup_steps = round(optim.warmup_epochs * steps_per_epoch)
         if self.warmup_steps >= self.total_steps:
@@ -28,12 +28,23 @@ class Schedule:
             )
         power = {"none": 0, "linear": 1, "sqrt": 0.5}[optim.lr_scaling]
         self.peak_lr = optim.lr * (self.batch_size / 256) ** power
+        # The last step of a finished run that this one prolongs. Its rate had fallen to the end's.
+        self.rewarms_at: int | None = None
 
     def clock(self, step: int, shares: Shares | None = None) -> Clock:
         return Clock(step, self.total_steps, self.steps_per_epoch, self.config.seed, shares or True)
 
     def lr(self, step: int) -> float:
         """Of the update that follows `step`."""
+        if self.rewarms_at is None:
+            return self._planned_lr(step)
+        length = max(1, self._usual_warmup(self.total_steps - self.rewarms_at))
+        return self._planned_lr(step) * min(1, (step + 1 - self.rewarms_at) / length)
+
+    def _usual_warmup(self, steps: int) -> int:
+        return min(steps // 10, 10 * self.steps_per_epoch)
+
+    def _planned_lr(self, step: int) -> float:
         if step < self.warmup_steps:
             return self.peak_lr * (step + 1) / self.warmup_steps
         final = self.config.optim.final_lr

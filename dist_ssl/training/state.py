@@ -19,6 +19,7 @@ from dist_ssl.runs.checkpoints import Checkpoint
 from dist_ssl.training.muon import weight_matrices
 from dist_ssl.training.network import Blueprint, Network
 from dist_ssl.training.optimizers import blocks_of_version_1, build_optimizer, typical_weight
+from dist_ssl.training.schedule import Schedule
 
 
 class Diverged(Failure):
@@ -78,7 +79,7 @@ class State:
         """The steps of SGD and LARS follow the weights' size in other ways."""
         return self.config.optim.relative_lr and self.config.optim.name not in ("sgd", "lars")
 
-    def snapshot(self, total_steps: int, shards: dict[str, list[Any]]) -> Snapshot:
+    def snapshot(self, schedule: Schedule, shards: dict[str, list[Any]]) -> Snapshot:
         moments = {
             name: value.to("cpu", copy=True, memory_format=torch.contiguous_format)
             for name, value in self._moments().items()
@@ -88,7 +89,8 @@ class State:
             "version": checkpoints.VERSION,
             "began_in": self.began_in,
             "step": self.step,
-            "total_steps": total_steps,
+            "total_steps": schedule.total_steps,
+            "rewarms_at": schedule.rewarms_at,
             "weight_size": self.weight_size,
             "evaluated": self.network.evaluated_name,
             "backbone": self.spec.saved(),
@@ -104,7 +106,7 @@ class State:
             int(self.diverged_at),
         )
 
-    def restore(self, checkpoint: Checkpoint) -> None:
+    def take_networks(self, checkpoint: Checkpoint) -> None:
         """From its files, which only this rank need see."""
         try:
             self.network.load_state_dict(checkpoint.mapped(checkpoints.MODEL))
@@ -112,12 +114,15 @@ class State:
             raise UserError(
                 f"The model's code has changed since {checkpoint.path}: {error}"
             ) from None
-        self.step = checkpoint.step
         if self._is_relative:
             # A branch that turns the setting on starts from the checkpoint's weights.
             saved_size = checkpoint.state.get("weight_size")
             self.weight_size = saved_size or typical_weight(self.network.backbone)
-        self.bad_samples = set(checkpoint.data["bad_samples"])
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Its networks, step and optimizer."""
+        self.take_networks(checkpoint)
+        self.step, self.bad_samples = checkpoint.step, set(checkpoint.data["bad_samples"])
         if checkpoint.config().optim.name != self.config.optim.name:
             say(f"The optimizer is now {self.config.optim.name}, and starts with no momentum.")
             return

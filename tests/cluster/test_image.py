@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 
 import psutil
@@ -40,9 +41,10 @@ def in_image(tmp_path_factory):
     runs.mkdir()
     runs.chmod(0o777)
 
-    def command(*arguments, user=STRANGER):
-        options = [f"--volume={runs}:/runs", *([f"--user={user}"] if user else [])]
-        options += [f"--env={name}={value}" for name, value in ENVIRONMENT.items()]
+    def command(*arguments, user=STRANGER, bucket=None):
+        options = [f"--user={user}"] * bool(user) + [f"--volume={runs}:/runs"] * (not bucket)
+        variables = ENVIRONMENT | (bucket.environment if bucket else {})
+        options += [f"--env={name}={value}" for name, value in variables.items()]
         return [
             *buildah,
             "run",
@@ -85,3 +87,13 @@ def test_the_demo_and_then_the_entry_points_torchrun(in_image):
         init.terminate()
         job.wait(60)
     assert status(in_image.runs / "stopped")["state"] == "interrupted"
+
+
+def test_a_run_in_a_bucket_needs_no_volume(in_image, s3, shards):
+    shutil.copytree(shards, s3.folder / "shards")
+    train = ["train", "demo", "data.train=s3://bucket/shards", "run_dir=s3://bucket/run"]
+    for launch, step in enumerate((4, 10)):
+        own = [f"data.cache_dir=/tmp/disk-{launch}", f"train.stop_at_step={step}"]
+        shell(*in_image(*train, *own, bucket=s3))
+        assert status(s3.folder / "run")["checkpoint_step"] == step
+    assert "finished" in shell(*in_image("compare", "s3://bucket", bucket=s3))

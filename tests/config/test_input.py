@@ -10,7 +10,7 @@ import pytest
 
 from dist_ssl.config import text
 from dist_ssl.config.changes import check_changes, flatten
-from dist_ssl.config.fields import local_path
+from dist_ssl.config.fields import local_path, path_or_bucket
 from dist_ssl.config.loading import config_name, load_config, stored_config
 from dist_ssl.config.trees import followed_by
 from dist_ssl.errors import UserError
@@ -50,9 +50,9 @@ def test_a_transform_is_saved_by_name_and_fixed(function, name):
     assert config.views.transform is function
     assert config.saved()["views"]["transform"] == name
     saved = stored_config(config.saved())
-    assert check_changes(saved, config, branch=False) == []
+    assert check_changes(saved, config) == []
     with pytest.raises(UserError, match=r"views\.transform was"):
-        check_changes(saved, load_config({}), branch=False)
+        check_changes(saved, load_config({}))
 
 
 @pytest.mark.parametrize(
@@ -93,11 +93,16 @@ def test_no_setting_takes_a_number_that_would_overflow():
 
 @pytest.mark.parametrize("key", ["run_dir", "model.init", "train.branch_from", "data.cache_dir"])
 def test_a_url_is_not_taken_for_a_path(key):
-    for url in ("s3://bucket/run", Path("gs://bucket/run")):
-        with pytest.raises(UserError, match=f"{key}: it must be on a disk"):
+    odd = ("https://host/run", Path("gs://b/run"), "s3://b/../run", "s3://", "s3://key:word@b/run")
+    for url in odd:
+        with pytest.raises(UserError, match=f"{key}: .*(on a disk|s3://bucket/name)"):
             load_config({}, {key: url})
-        with pytest.raises(UserError, match=r"OUT must be on a disk.*://bucket/run"):
-            local_path(url, "OUT")
+        with pytest.raises(UserError, match=r"OUT: .*(on a disk|s3://bucket/name)"):
+            path_or_bucket(url, "OUT")
+    if key != "data.cache_dir":
+        assert flatten(load_config({}, {key: "s3://b/run/"}))[key] == "s3://b/run"
+    with pytest.raises(UserError, match=r"OUT must be on a disk.*://bucket/run"):
+        local_path("s3://bucket/run", "OUT")
     assert flatten(load_config({}, {key: "file:///a/b:c"}))[key] == "/a/b:c"
     assert local_path("~/a", "OUT") == Path.home() / "a"
 
@@ -116,7 +121,7 @@ import contextlib, sys
 from dist_ssl.config.loading import build_data, load_config
 from dist_ssl.config.trees import followed_by
 from dist_ssl.errors import UserError
-for mistake in ("optim.lr=fast", "views.sise=3", "method.name=dinno", "run_dir=s3://a/b"):
+for mistake in ("optim.lr=fast", "views.sise=3", "method.name=dinno", "run_dir=http://a/b"):
     with contextlib.suppress(UserError):
         load_config("demo", [mistake])
 assert build_data("/photos", ["data.retries=1"]).train == ["/photos"]

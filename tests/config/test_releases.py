@@ -49,21 +49,21 @@ def test_each_released_command_keeps_its_values(name):
     """If this fails, config/former.yaml lacks the value that a preset or a default had."""
     flat, saved = released(name)
     wanted = load_config({}, [name]) if "=" in name else load_config(name)
-    begun, lines = as_begun(saved, wanted, branch=False)
+    begun, lines = as_begun(saved, wanted)
     assert flatten(begun).items() >= flat.items()
     assert begun == saved and "that this run began with" in lines[0]
-    assert as_begun(wanted, wanted, branch=False) == (wanted, [])
+    assert as_begun(wanted, wanted) == (wanted, [])
 
 
 def test_what_the_user_changes_is_still_refused_and_named_alone():
     _, saved = released("imagenet/simclr", {"optim.lr": 0.5})
     for settings in (["optim.lr=0.6"], []):
-        begun, _ = as_begun(saved, load_config("imagenet/simclr", settings), branch=False)
+        begun, _ = as_begun(saved, load_config("imagenet/simclr", settings))
         with pytest.raises(UserError, match=r"settings: optim.lr was 0.5 and is now [\d.]+\. "):
-            check_changes(saved, begun, branch=False)
+            check_changes(saved, begun)
     wanted = load_config("imagenet/simclr", ["optim.lr=0.5", "model.zero_init_residual=true"])
     with pytest.raises(UserError, match="zero_init_residual was False"):
-        check_changes(saved, as_begun(saved, wanted, branch=False)[0], branch=False)
+        check_changes(saved, as_begun(saved, wanted)[0])
 
 
 def test_small_crops_keep_the_size_that_they_began_with():
@@ -71,11 +71,11 @@ def test_small_crops_keep_the_size_that_they_began_with():
     _, saved = released("imagenet/dino", backbone)
     wanted = load_config({"base": ROOT / "configs/imagenet/dino.yaml"}, backbone)
     assert wanted.views.sizes[-1] == 98
-    assert as_begun(saved, wanted, branch=False)[0].views.sizes[-1] == 96
+    assert as_begun(saved, wanted)[0].views.sizes[-1] == 96
 
 
 def test_a_stored_value_that_is_refused_today_does_not_shut_the_run():
-    _, saved = released("demo", {"run_dir": "s3://bucket/run", "eval.probe_epochs": 10**9})
+    _, saved = released("demo", {"run_dir": "https://host/run", "eval.probe_epochs": 10**9})
     assert saved.run_dir is None and saved.train.epochs == 20
 
 

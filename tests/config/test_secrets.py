@@ -83,7 +83,7 @@ def test_a_renewed_or_stored_secret_is_the_same_run(secret, name):
     old, new = (load_config({}, {"model.args": arguments(it)}) for it in ("Zq-earlier", secret))
     with_secret = old.model_dump(mode="json")
     for saved in (old.saved(), with_secret):
-        assert check_changes(stored_config(saved), new, branch=False) == []
+        assert check_changes(stored_config(saved), new) == []
     assert fixed_settings(old) == fixed_settings(new)
     assert secret not in redact_arguments([f"model.args.hub.{name}={secret}"])[0]
 
@@ -92,7 +92,7 @@ def test_a_url_that_was_saved_with_part_of_its_query_is_the_same_run():
     config = load_config({}, {"model.args.url": "https://host/a?name=o'hara&sig=1"})
     saved = config.saved()
     saved["model"]["args"]["url"] = "https://host/a'hara&sig=1"
-    assert check_changes(stored_config(saved), config, branch=False) == []
+    assert check_changes(stored_config(saved), config) == []
 
 
 def test_innocent_values_stay():

@@ -17,13 +17,14 @@ from dist_ssl.distributed.batch_norm import Pass, spread_batch_norm
 from dist_ssl.distributed.collectives import Shares, groups, sum_over_ranks
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.normalising import Rows
-from dist_ssl.job.feed import open_feed
+from dist_ssl.job.origin import Origin
 from dist_ssl.job.setup import set_up
 from dist_ssl.losses import tiles
 from tests import dense
 from tests.rigs.jobs import on_ranks
 from tests.rigs.plugins import Halved
 from tests.rigs.runs import METHODS, TINY
+from tests.rigs.steps import feed_without_a_teachers_pass
 
 
 def check_losses(world, counts):
@@ -135,8 +136,8 @@ def two_steps(world, shards):
             config = load_config(str(TINY), [*settings, *plain, *common])
             dataset = open_dataset(Search(config.data.train, config.data), world)
             hardware = Hardware(config.train, world.device)
-            order, step, _ = set_up(config, dataset, None, hardware, world)
-            with open_feed(dataset, order, step, world) as feed:
+            order, step, _ = set_up(config, dataset, Origin(), hardware, world)
+            with feed_without_a_teachers_pass(dataset, order, step, world) as feed:
                 loss = [step(feed.next()).loss for _ in range(2)][-1]
             network = step.state.network
             gradients = {key: it.grad for key, it in network.named_parameters() if it.requires_grad}

@@ -16,12 +16,13 @@ from dist_ssl.distributed import network
 from dist_ssl.distributed.collectives import groups
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import joining
-from dist_ssl.job.feed import open_feed
+from dist_ssl.job.origin import Origin
 from dist_ssl.job.setup import set_up
 from dist_ssl.job.stepper import Stepper
 from dist_ssl.monitoring.monitor import Monitor
 from tests.rigs.jobs import Job, on_ranks
 from tests.rigs.runs import METHODS, TINY
+from tests.rigs.steps import feed_without_a_teachers_pass
 
 
 def exchange(world):
@@ -62,10 +63,10 @@ def calls_in_a_step(world, shards):
         config = load_config(TINY, [f"data.train={shards}", "log.sample_keys=false", *settings])
         dataset = open_dataset(Search(config.data.train, config.data), world)
         order, step, fit = set_up(
-            config, dataset, None, Hardware(config.train, world.device), world
+            config, dataset, Origin(), Hardware(config.train, world.device), world
         )
         take_step, monitor = Stepper(step, fit, world), Monitor(step.state, step.schedule, world)
-        with open_feed(dataset, order, step, world) as feed:
+        with feed_without_a_teachers_pass(dataset, order, step, world) as feed:
             take_step(feed.next())
             with Collectives(names) as counted:
                 batch = feed.next()

@@ -14,6 +14,7 @@ from dist_ssl.config.loading import load_config
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
+from dist_ssl.job.origin import Origin
 from dist_ssl.job.setup import set_up
 from dist_ssl.trained.opening import Preprocess
 from tests.rigs.runs import TEACHER, TINY, final_state
@@ -114,7 +115,7 @@ def test_views_reach_a_sensors_teacher_on_its_own_scale(tmp_path):
     config = load_config(TINY, [*settings, "method.teacher_pass=each_view"])
     world = World(CPU)
     dataset = open_dataset(Search(config.data.train, config.data), world)
-    state = set_up(config, dataset, None, Hardware(config.train, CPU), world).step.state
+    state = set_up(config, dataset, Origin(), Hardware(config.train, CPU), world).step.state
     module, preprocess = dist_ssl.load_backbone(teacher)
     assert state.spec.pixels.ranges != preprocess.spec.pixels.ranges
     ours, theirs = (it(dim / "0.tif")[None] for it in (Preprocess(state.spec, "crop"), preprocess))

@@ -10,8 +10,9 @@ import nbformat
 import pytest
 import torch.distributed as dist
 
+from dist_ssl import console
 from dist_ssl.console import say
-from tests.rigs.jobs import Job
+from tests.rigs.jobs import Job, wait_until
 from tests.rigs.runs import TINY
 
 TALKER = """
@@ -93,3 +94,20 @@ def test_a_notebook_gets_one_bar_and_one_set_of_curves_redrawn_in_place(tmp_path
     bar, curves = notebook.cells[0].outputs
     assert any("2/3" in it and "a note" in it for it in drawn)
     assert bar.data == {"text/plain": ""} and "loss <b>7</b>" in curves.data["text/html"]
+
+
+def test_silent_work_is_heard_of_by_its_innermost_name(monkeypatch, capsys):
+    monkeypatch.setattr(console, "_SECONDS_BETWEEN_LINES", 0.05)
+    heard = []
+
+    def hears(words):
+        heard.append(capsys.readouterr().err)
+        return words in "".join(heard)
+
+    with console.progress("Training", 1200, done=7):
+        wait_until(lambda: hears("Training: 7/1,200, 0:00:0"), 10)
+        with console.still_working("Compiling"):
+            wait_until(lambda: hears("Compiling: 0:00:0"), 10)
+            heard.clear()
+            wait_until(lambda: hears("Compiling"), 10)
+            assert not hears("Training")

@@ -5,8 +5,9 @@ import re
 import pytest
 
 from dist_ssl.config.loading import load_config
-from dist_ssl.reporting.curves import curves_html
+from dist_ssl.reporting.curves import Curves
 from dist_ssl.reporting.reporter import Reporter
+from dist_ssl.runs.metrics import read_rows
 from dist_ssl.runs.store import Store
 from tests.rigs.jobs import column
 from tests.rigs.runs import TINY
@@ -52,9 +53,9 @@ def test_each_fault_is_said_once_and_only_the_record_raises(tmp_path, capsys):
 
 
 def test_the_curves_are_the_reports_and_style_nothing_else(tmp_path):
-    assert "<svg" not in curves_html(tmp_path)
+    assert "<svg" not in Curves(read_rows(tmp_path)).html()
     report_a_run(tmp_path).close()
-    fragment = curves_html(tmp_path)
+    fragment = Curves(read_rows(tmp_path)).html()
     assert fragment.count("<svg") == 2 and fragment in (tmp_path / "report.html").read_text()
     rules = re.search(r"<style>(.*)</style>", fragment, re.S)[1].strip().split("}")[:-1]
     assert all(re.match(r"\s*\.dist-ssl-curves [^,]*{", rule) for rule in rules)

@@ -93,6 +93,10 @@ class Job:
     def stderr(self):
         return Path(self._logs.name, "err").read_text()
 
+    @property
+    def last_words(self):
+        return self.stderr[-4000:]
+
     def wait(self, seconds=None):
         """Return the ranks' exit statuses."""
         try:

@@ -61,7 +61,7 @@ def train(run_dir, data, *settings, **options):
 
 def final_state(run_dir):
     """Every tensor of the newest checkpoint: weights, buffers, teacher and optimizer."""
-    newest = list(checkpoints.saved(Path(run_dir)).values())[-1]
+    newest = max(Path(run_dir).glob(f"checkpoints/step-*/{checkpoints.CHECKSUMS}")).parent
     files = sorted(newest.glob("*.safetensors"))
     return {key: it for path in files for key, it in safetensors.torch.load_file(path).items()}
 

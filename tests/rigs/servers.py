@@ -9,6 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
+from dist_ssl.files import write_atomically
+
 
 class Loopback:
     def __init__(self):
@@ -19,7 +21,7 @@ class Loopback:
                 with suppress(ConnectionError):
                     answer(self)
 
-            do_HEAD = do_POST = do_PUT = do_GET
+            do_HEAD = do_POST = do_PUT = do_DELETE = do_GET
 
             def log_message(self, *_):
                 pass
@@ -115,7 +117,9 @@ class _StandIn(Loopback):
 
     def listing(self, prefix, deep):
         """The sizes of the files under a prefix by their names, and its sub-folders."""
-        names = sorted(str(it.relative_to(self.folder)) for it in self.folder.rglob("*.*"))
+        names = sorted(
+            str(it.relative_to(self.folder)) for it in self.folder.rglob("*") if it.is_file()
+        )
         rests = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
         files = [prefix + rest for rest in rests if deep or "/" not in rest]
         folders = {prefix + it.partition("/")[0] for it in rests if "/" in it and not deep}
@@ -146,6 +150,11 @@ class GoogleServer(_StandIn):
 
     def serve(self, request, path, query):
         name = path.partition("/b/b/o")[2].lstrip("/")
+        if request.command == "POST":
+            return self.take(request)
+        if request.command == "DELETE":
+            (self.folder / name).unlink(missing_ok=True)
+            return request.reply(204)
         if query.get("alt") == "media":
             return self.send(request, name)
         files, folders = self.listing(name or query.get("prefix", ""), not query.get("delimiter"))
@@ -154,6 +163,17 @@ class GoogleServer(_StandIn):
             return request.reply(404)
         page = {"items": list(items.values()), "prefixes": [f"{it}/" for it in folders]}
         return request.reply(200, json.dumps(items[name] if name else page).encode())
+
+    def take(self, request):
+        """An upload in one request: a part that names the object, and one with its bytes."""
+        body = request.rfile.read(int(request.headers["Content-Length"]))
+        boundary = b"\n--" + request.headers.get_boundary().encode()
+        _, about, content, _ = (b"\n" + body).split(boundary)
+        name = json.loads(about.partition(b"\n\n")[2])["name"]
+        content = content.partition(b"\n\n")[2]
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(self.folder / name, content, durable=False)
+        return request.reply(200, json.dumps({"name": name, "size": len(content)}).encode())
 
 
 class HubServer(_StandIn):

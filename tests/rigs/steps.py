@@ -5,6 +5,7 @@ import torch
 
 from dist_ssl.config.loading import load_config
 from dist_ssl.distributed.hardware import Hardware
+from dist_ssl.job.feed import open_feed
 from dist_ssl.job.teacher import open_teacher
 from dist_ssl.loading.loader import Batch, Plan
 from dist_ssl.loading.reading import About
@@ -59,3 +60,8 @@ def trained(step, steps=2):
     for _ in range(steps):
         step(random_batch(step))
     return host_copy(step.state.network)
+
+
+def feed_without_a_teachers_pass(dataset, order, step, world):
+    teacher = step.state.network.frozen_teacher
+    return open_feed(dataset, order, step, world, teacher and teacher.made_up_rows)

@@ -5,15 +5,13 @@ import gzip
 import json
 import os
 import shutil
-import socket
-import subprocess
 from contextlib import suppress
 
 import pytest
 
 from dist_ssl.runs import checkpoints
 from tests.rigs import files
-from tests.rigs.jobs import Job, free_port, status, wait_until
+from tests.rigs.jobs import Job, status, wait_until
 from tests.rigs.runs import assert_same_state, contents, train
 from tests.rigs.servers import FileServer
 
@@ -175,33 +173,10 @@ def test_a_replaced_remote_shard_is_not_served_from_the_cache(tmp_path, cache):
         assert Job("index", f"{server.url}/000.tar", cache).succeeds().stdout.startswith("6 ")
 
 
-@pytest.fixture
-def s3(tmp_path, shards):
-    if " s3 " not in subprocess.getoutput("rclone serve --help"):
-        assert not os.environ.get("CI"), "CI must install rclone"
-        pytest.skip("needs rclone 1.65 or later")
-    shutil.copytree(shards, tmp_path / "s3/bucket/set")
-    port = free_port()
-    command = ["rclone", "serve", "s3", tmp_path / "s3", "--addr", f"127.0.0.1:{port}"]
-    with subprocess.Popen([*command, "--auth-key", "key,secret", "--config", os.devnull]) as server:
-        try:
-            with socket.socket() as probe:
-                wait_until(lambda: probe.connect_ex(("127.0.0.1", port)) == 0)
-            yield {
-                "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
-                "AWS_ACCESS_KEY_ID": "key",
-                "AWS_SECRET_ACCESS_KEY": "secret",
-                "AWS_DEFAULT_REGION": "us-east-1",
-                "AWS_CONFIG_FILE": os.devnull,
-                "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-            }
-        finally:
-            server.kill()
-
-
-def test_s3_gives_the_same_run(tmp_path, unbroken, cache, s3):
-    train(tmp_path / "run", "s3://bucket/set", cache, "data.workers=1", env=s3).succeeds()
+def test_s3_gives_the_same_run(tmp_path, unbroken, shards, cache, s3):
+    shutil.copytree(shards, s3.folder / "set")
+    train(tmp_path / "run", "s3://bucket/set", cache, "data.workers=1").succeeds()
     assert_same_state(tmp_path / "run", unbroken)
-    assert "61 samples" in Job("index", "s3://bucket/set/*.tar", cache, env=s3).succeeds().stdout
-    wrong = s3 | {"AWS_SECRET_ACCESS_KEY": "wrong"}
+    assert "61 samples" in Job("index", "s3://bucket/set/*.tar", cache).succeeds().stdout
+    wrong = {"AWS_SECRET_ACCESS_KEY": "wrong"}
     assert "may not be read" in Job("index", f"s3://bucket/set/{FOUR}", cache, env=wrong).fails()

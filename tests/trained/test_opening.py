@@ -71,14 +71,14 @@ def test_a_run_on_a_module_object_opens_with_its_like(tmp_path, own):
     with pytest.raises(UserError, match="backbone="):
         export(run, tmp_path / "a.onnx")
     with pytest.raises(UserError, match="on a disk"):
-        export(run, "s3://bucket/a.safetensors")
+        export(run, "https://host/a.safetensors")
 
 
 def test_a_resume_with_another_module_is_refused():
     first, same, other = (load_config({}, own_backbone_settings(net(it))) for it in (2, 2, 1))
-    assert check_changes(first, same, branch=False) == []
+    assert check_changes(first, same) == []
     with pytest.raises(UserError, match=r"model\.backbone was 'an object of class Sequential"):
-        check_changes(first, other, branch=False)
+        check_changes(first, other)
 
 
 def globals_now():

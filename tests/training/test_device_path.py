@@ -11,9 +11,10 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 from dist_ssl.compiling import Compiler
+from dist_ssl.config.schema import Train
 from dist_ssl.distributed.batch_norm import Pass, spread_batch_norm
 from dist_ssl.distributed.collectives import Shares
-from dist_ssl.distributed.hardware import _cuda_switches
+from dist_ssl.distributed.hardware import Hardware, _cuda_switches
 from dist_ssl.distributed.normalising import Rows
 from dist_ssl.distributed.world import World
 from dist_ssl.models.backbones import ConvNet
@@ -128,3 +129,13 @@ def bytes_kept_for_the_backward_pass(world):
 def test_compiled_batch_norm_over_ranks_keeps_about_what_the_stock_layer_does():
     (ours, stock), _ = on_ranks(2, bytes_kept_for_the_backward_pass)
     assert ours < 1.05 * stock
+
+
+def test_auto_compiles_only_a_long_run():
+    def compiles(setting, passes):
+        hardware = Hardware(Train(compile=setting), torch.device("cpu"))
+        hardware.compiles = True  # As on a GPU.
+        hardware.expect(passes)
+        return hardware.compiles
+
+    assert compiles("auto", 5000) and compiles(True, 1) and not compiles("auto", 4999)
