@@ -9,6 +9,6 @@ case ${1:---help} in
     export DIST_SSL_NEEDS_MOUNT=1
     exec bash "$(dirname "$0")/torchrun.sh" "$@"
     ;;
-  demo | pack | index | status | export | dashboard | -*) exec dist-ssl "$@" ;;
+  demo | pack | index | status | compare | export | dashboard | -*) exec dist-ssl "$@" ;;
   *) exec "$@" ;;
 esac

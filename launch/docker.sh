@@ -1,6 +1,9 @@
 #!/usr/bin/env bash
-# Starts training in a container that comes back after a crash. DATA is mounted at /data and
-# RUNS at /runs.
+# Starts training in a container that comes back after a crash. With a bucket, it needs no volume:
+#
+#   launch/docker.sh imagenet/simclr run_dir=s3://bucket/runs/a data.train=s3://bucket/shards
+#
+# If they are set, DATA is mounted at /data and RUNS at /runs:
 #
 #   DATA=/mnt/imagenet RUNS=/mnt/runs launch/docker.sh \
 #       imagenet/simclr run_dir=/runs/a data.train=/data/shards
@@ -9,11 +12,16 @@
 # all, a count such as 1, or particular ones, such as device=1.
 set -euo pipefail
 
-if [[ " $*" != *" run_dir=/runs/"* ]]; then
-  echo "Error: add run_dir=/runs/NAME. Only /runs outlives the container." >&2
-  exit 2
-fi
-mkdir -p "${RUNS:?set RUNS to the folder for run folders}"
+case " $*" in
+  *" run_dir=s3://"* | *" run_dir=gs://"*) ;;
+  *" run_dir=/runs/"*) : "${RUNS:?set RUNS to the folder for run folders}" ;;
+  *)
+    echo "Error: add run_dir=s3://BUCKET/NAME, gs://BUCKET/NAME or /runs/NAME. Nothing else" \
+      "outlives the container." >&2
+    exit 2
+    ;;
+esac
+[[ " $*" == *"=/data"* ]] && : "${DATA:?set DATA to the folder with your images or shards}"
 
 # Variables go by name alone, so that no key shows in the process list.
 passed=()
@@ -31,13 +39,19 @@ done
 rdma=${RDMA_DEVICES-/dev/infiniband}
 [[ -e $rdma ]] && passed+=(--device "$rdma" --cap-add IPC_LOCK)
 
-# Compiled kernels outlive the container. Each node and user has a folder, since RUNS may be shared.
-kernels=/runs/.compile-cache-$(id -u)/$HOSTNAME
-passed+=(--env "TORCHINDUCTOR_CACHE_DIR=$kernels/inductor" --env "TRITON_CACHE_DIR=$kernels/triton")
+[[ ${DATA-} ]] && passed+=(--volume "$(realpath "$DATA"):/data:ro")
+if [[ ${RUNS-} ]]; then
+  mkdir -p "$RUNS"
+  # Compiled kernels outlive the container. Each node and user has a folder, as RUNS may be shared.
+  kernels=/runs/.compile-cache-$(id -u)/$HOSTNAME
+  passed+=(--volume "$(realpath "$RUNS"):/runs" --env "TRITON_CACHE_DIR=$kernels/triton")
+  passed+=(--env "TORCHINDUCTOR_CACHE_DIR=$kernels/inductor")
+fi
+if [[ ${GOOGLE_APPLICATION_CREDENTIALS-} ]]; then
+  passed+=(--volume "$(realpath "$GOOGLE_APPLICATION_CREDENTIALS"):/run/google.json:ro")
+  passed+=(--env GOOGLE_APPLICATION_CREDENTIALS=/run/google.json)
+fi
 
 exec docker run --detach --name "${NAME:-dist-ssl}" --restart on-failure:3 --stop-timeout 60 \
   --gpus "${GPUS:-all}" --shm-size 16g --ulimit memlock=-1 --network host \
-  --user "$(id -u):$(id -g)" \
-  --volume "$(realpath "${DATA:?set DATA to the folder with your images or shards}"):/data:ro" \
-  --volume "$(realpath "$RUNS"):/runs" \
-  "${passed[@]}" "${IMAGE:-dist-ssl}" train "$@"
+  --user "$(id -u):$(id -g)" "${passed[@]}" "${IMAGE:-dist-ssl}" train "$@"

@@ -48,9 +48,13 @@ spec:
           args: # EDIT
             - train
             - imagenet/simclr
-            - run_dir=/shared/runs/simclr
-            - data.train=/shared/shards
-            - data.cache_size=100GB # keep it below the scratch volume's sizeLimit
+            - run_dir=s3://my-bucket/runs/simclr
+            - data.train=s3://my-bucket/shards
+            - data.cache_size=90GB # leave room for a few checkpoints in the scratch volume
+          envFrom:
+            - secretRef: # AWS_* variables, unless the pod's service account has access
+                name: bucket
+                optional: true
           env:
             - name: NNODES
               value: "2"
@@ -64,10 +68,6 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: status.podIP
-            - name: TORCHINDUCTOR_CACHE_DIR # outlives the pod; a folder for each node
-              value: /shared/compile-cache/dist-ssl-$(NODE_RANK)/inductor
-            - name: TRITON_CACHE_DIR
-              value: /shared/compile-cache/dist-ssl-$(NODE_RANK)/triton
             - name: WANDB_API_KEY # kubectl create secret generic wandb --from-literal=key=...
               valueFrom:
                 secretKeyRef:
@@ -86,20 +86,15 @@ spec:
               nvidia.com/gpu: 8 # EDIT: GPUs per node
               # rdma/hca: 1 # EDIT: on InfiniBand or RoCE, your RDMA device plugin's resource
           volumeMounts:
-            - name: shared
-              mountPath: /shared
             - name: shared-memory
               mountPath: /dev/shm
             - name: scratch
               mountPath: /tmp
       volumes:
-        - name: shared
-          persistentVolumeClaim:
-            claimName: dist-ssl # EDIT: a ReadWriteMany claim
         - name: shared-memory
           emptyDir:
             medium: Memory
             sizeLimit: 16Gi
-        - name: scratch # the shard cache
+        - name: scratch # the shard cache, compiled kernels, and the run's working copy
           emptyDir:
             sizeLimit: 120Gi

@@ -15,7 +15,7 @@
 set -euo pipefail
 
 if [[ ${1-} == train && " $*" != *" run_dir="* ]] && ! grep -qs '^run_dir:' "${2-}"; then
-  echo "Error: add run_dir=FOLDER, on a disk that outlives the job. A restart resumes from it." >&2
+  echo "Error: add run_dir=, a bucket or a folder that outlives the job. A restart resumes from it." >&2
   exit 2
 fi
 
