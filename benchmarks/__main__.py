@@ -7,7 +7,9 @@ from pathlib import Path
 
 from benchmarks import (
     batch_norm,
+    bucket,
     collectives,
+    commands,
     conventions,
     decoding,
     distilling,
@@ -50,7 +52,10 @@ OTHERS = {
     "tables": tables.run,
     "saving": saving.run,
     "library": library.run,
-    "soak": soak.run,
+    "bucket": bucket.run,
+    "soak": soak.on_a_disk,
+    "bucket-soak": soak.in_a_bucket,
+    "commands": commands.run,
     "gpu": training.on_gpu,
 }
 

@@ -1,7 +1,7 @@
 """lightly-train's distillation, through its public function alone, and what both sides are given.
 
-It gets our precision, channels-last weights, allocator settings, batch and views. It has no Muon, so
-it gets AdamW at the rate that was best for ours on validation data.
+It gets our precision, channels-last weights, allocator settings, batch and views. It has no
+Muon, so it gets AdamW at the rate that was best for ours on validation data.
 """
 
 import math

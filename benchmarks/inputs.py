@@ -43,11 +43,11 @@ class Inputs:
     def small(self) -> ImageSet:
         return self.packed(self.small_files, 50_000)
 
-    def linked(self, files: list[Path], count: int) -> Path:
+    def linked(self, files: list[Path], count: int, classes: int = 100) -> Path:
         """A folder of `count` images, which repeats `files` as needed."""
         folder = self.new_folder()
         for number, file in zip(range(count), cycle(files)):
-            link = folder / str(number % 100) / f"{number}.jpg"
+            link = folder / str(number % classes) / f"{number}.jpg"
             link.parent.mkdir(exist_ok=True)
             link.symlink_to(file.absolute())
         return folder

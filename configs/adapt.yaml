@@ -14,7 +14,7 @@ model:
   freeze_batch_norm: true  # new statistics would change what every pretrained layer computes
 method:
   name: refine
-  hidden_dim: 1024  # with no head, a ResNet that already suited the data got worse
+  hidden_dim: 1024  # with no head, a ResNet that already suits the data gets worse
 optim:
   name: muon
   lr: 3e-3

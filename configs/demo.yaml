@@ -3,6 +3,7 @@
 # Source: our own. Expect: see docs/results.md (measured by us).
 views:
   size: 28
+  start_size: 16
   min_scale: 0.3
   jitter: [0.4, 0.4, 0.0, 0.0]  # the images are grey
   grey: 0.0
@@ -15,12 +16,12 @@ method:
   hidden_dim: 512
   out_dim: 128
 optim:
-  name: adamw
-  lr: 2e-3
-  warmup_epochs: 1
+  name: muon
+  lr: 2e-2
+  weight_decay: 0.1
 train:
   batch_size: 256
-  epochs: 20
+  epochs: 10
 eval:
   every_epochs: 5
   k: 20

@@ -42,7 +42,7 @@ def knn_of(weights: Path, config: Config, bank: Images, test: Images) -> float:
     @torch.no_grad()
     def labelled(pixels: Tensor, labels: Tensor) -> Labelled:
         features = torch.cat([backbone(normalise(it)) for it in pixels.to(device).split(128)])
-        return Labelled(features, labels.to(device), len(labels))
+        return Labelled(features.cpu(), labels, len(labels))
 
     classes = int(bank[1].max()) + 1
     return knn_accuracy(labelled(*bank), labelled(*test), classes, config.eval.k, World(device))

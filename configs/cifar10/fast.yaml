@@ -1,7 +1,8 @@
 # cifar10/quick with Muon and growing views.
 #   torchrun --nproc-per-node 2 -m dist_ssl train cifar10/fast \
 #       data.train=shards/train eval.train=shards/train eval.test=shards/test
-# Source: our own. Expect: see docs/fast.md for what is measured by us. It has not run on a GPU.
+# Source: our own. Expect: the kNN of ten epochs of cifar10/quick (measured by us: see
+#   docs/fast.md). Longer runs and larger images are not measured.
 views:
   size: 32
   start_size: 16

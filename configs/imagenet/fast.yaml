@@ -2,7 +2,7 @@
 #   torchrun --nproc-per-node gpu -m dist_ssl train imagenet/fast \
 #       data.train=shards/train eval.train=shards/train eval.test=shards/test
 # Source: our own, carried over from cifar10/fast. See docs/fast.md.
-# Expect: nothing is published or measured. It has not run on ImageNet or a GPU; tune optim.lr.
+# Expect: nothing is published or measured. It has not run on ImageNet; tune optim.lr.
 views:
   start_size: 128
 model:
