@@ -19,6 +19,7 @@ from dist_ssl.console import printable, say
 from dist_ssl.redaction import redact_arguments
 from dist_ssl.reporting import wandb_client
 from dist_ssl.runs.metrics import Row
+from dist_ssl.storage.bucket_folder import Copy
 
 _SECONDS_TO_CONNECT = 20
 _SECONDS_TO_DIE = 3
@@ -163,7 +164,12 @@ class Tracker:
     def _hear(self, event: str, text: str) -> None:
         if event in ("online", "offline"):
             self._launch_folder = text
-        if event == "offline":
+        if event == "offline" and isinstance(self.run_dir, Copy):
+            say(
+                f"W&B: logging offline. To upload later, copy {self.run_dir}/wandb to a disk, and "
+                "run: wandb sync wandb/offline-run-*"
+            )
+        elif event == "offline":
             launches = f"{shlex.quote(str(self.run_dir))}/wandb/offline-run-*"
             say(f"W&B: logging offline. To upload later: wandb sync {launches}")
         elif event == "say":
