@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dist_ssl.console import progress
+from dist_ssl.console import tracked
 from dist_ssl.losses import focal_loss
 
 LEARNING_RATES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
@@ -41,53 +41,63 @@ class Probe:
 
     def predict(self, features: Tensor) -> Tensor:
         """`(M, D)` to `(M,)` classes."""
-        parts = features.split(_ROWS_AT_ONCE)
-        return torch.cat(
-            [self._logits(part, self._weights)[..., 0].argmax(1).cpu() for part in parts]
-        )
+        parts = (_logits(self._inputs(it), self._weights) for it in features.split(_ROWS_AT_ONCE))
+        return torch.cat([it[0].argmax(0).cpu() for it in parts])
 
     def _search(self, training: Tensor, held_out: Tensor) -> float:
         weights = self._fit(training, LEARNING_RATES)
         correct, loss = torch.zeros(2, len(LEARNING_RATES), dtype=torch.float64)
         for rows in held_out.split(_ROWS_AT_ONCE):
-            logits, targets = (
-                self._logits(self.features[rows], weights),
-                self._targets(rows, weights),
-            )
-            correct += (logits.argmax(1) == targets).sum(0).cpu()
-            loss += F.cross_entropy(logits, targets, reduction="none").sum(0).cpu()
+            logits = _logits(self._inputs(self.features[rows]), weights)
+            targets = self._targets(rows, weights)
+            correct += (logits.argmax(1) == targets).sum(1).cpu()
+            loss += F.cross_entropy(logits, targets, reduction="none").sum(1).cpu()
         ranking = zip(
             (-correct).tolist(), loss.nan_to_num(math.inf).tolist(), LEARNING_RATES, strict=True
         )
         return min(ranking)[2]
 
     def _fit(self, rows: Tensor, rates: Sequence[float]) -> Tensor:
-        """`(D + 1, classes, len(rates))`: a classifier for each rate, by SGD with cosine decay."""
-        shape = (self.features.shape[1] + 1, self.classes, len(rates))
-        weights = torch.zeros(shape, dtype=self.dtype, device=self.device, requires_grad=True)
+        """`(len(rates), classes, D + 1)`: a classifier for each rate, by SGD with cosine decay."""
+        shape = (len(rates), self.classes, self.features.shape[1] + 1)
+        weights = torch.zeros(shape, dtype=self.dtype, device=self.device)
         velocity = torch.zeros_like(weights)
-        peaks = torch.tensor(rates, dtype=self.dtype, device=self.device)
+        peaks = torch.tensor(rates, dtype=self.dtype, device=self.device)[:, None, None]
         per_epoch = math.ceil(len(rows) / _BATCH)
         epochs = max(self.epochs, math.ceil(_LEAST_STEPS / per_epoch))
         generator = torch.Generator().manual_seed(0)
-        with progress("Linear probe", epochs) as advance:
-            for epoch in range(epochs):
-                shuffled = rows[torch.randperm(len(rows), generator=generator)]
-                for number, batch in enumerate(shuffled.tensor_split(per_epoch)):
-                    logits = self._logits(self.features[batch], weights)
-                    loss = focal_loss(logits, self._targets(batch, weights), 1.0, self.gamma)
-                    (gradient,) = torch.autograd.grad(loss * len(rates), weights)
-                    decay = (1 + math.cos(math.pi * (epoch + number / per_epoch) / epochs)) / 2
-                    weights.data.addcmul_(velocity.mul_(0.9).add_(gradient), peaks, value=-decay)
-                advance()
-        return weights.detach()
+        for epoch in tracked("Linear probe", range(epochs)):
+            shuffled = rows[torch.randperm(len(rows), generator=generator)]
+            for number, batch in enumerate(shuffled.tensor_split(per_epoch)):
+                inputs = self._inputs(self.features.index_select(0, batch))
+                slopes = self._slopes(_logits(inputs, weights), self._targets(batch, weights))
+                velocity.flatten(0, 1).addmm_(
+                    slopes.flatten(0, 1), inputs, beta=0.9, alpha=1 / len(batch)
+                )
+                decay = (1 + math.cos(math.pi * (epoch + number / per_epoch) / epochs)) / 2
+                weights.addcmul_(velocity, peaks, value=-decay)
+        return weights
 
-    def _logits(self, features: Tensor, weights: Tensor) -> Tensor:
-        standard = (features.to(self.device, self.dtype) - self.mean) / self.std
-        return torch.tensordot(F.pad(standard, (0, 1), value=1), weights, dims=1)
+    def _slopes(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Of the summed loss, by the `(rates, classes, N)` logits."""
+        if not self.gamma:  # Autograd would take longer than the products.
+            minus_one = logits.new_full((), -1).expand_as(targets[:, None])
+            return logits.softmax(1).scatter_add_(1, targets[:, None], minus_one)
+        loss = focal_loss(logits.requires_grad_(), targets, 1.0, self.gamma, "sum")
+        return torch.autograd.grad(loss, logits)[0]
+
+    def _inputs(self, features: Tensor) -> Tensor:
+        """`(N, D)` to `(N, D + 1)`: standardised, and a 1 for the bias."""
+        standard = (features.to(self.device, self.dtype) - self.mean).div_(self.std)
+        return F.pad(standard, (0, 1), value=1)
 
     def _targets(self, rows: Tensor, weights: Tensor) -> Tensor:
-        return self.labels[rows].to(self.device)[:, None].expand(-1, weights.shape[2])
+        return self.labels[rows].to(self.device).expand(len(weights), -1)
+
+
+def _logits(inputs: Tensor, weights: Tensor) -> Tensor:
+    """`(rates, classes, N)`. With the rows last, a softmax over few classes is vectorised."""
+    return (weights.flatten(0, 1) @ inputs.T).unflatten(0, weights.shape[:2])
 
 
 def _split(labels: Tensor) -> tuple[Tensor, Tensor]:
