@@ -8,7 +8,7 @@ import time
 from benchmarks.inputs import Inputs
 from tests.rigs.buckets import S3, kill_in_a_bucket
 from tests.rigs.files import write_shards
-from tests.rigs.jobs import column, status, wait_until
+from tests.rigs.jobs import column, rows, status, wait_until
 from tests.rigs.runs import assert_same_state, train
 
 KILLS_ON_A_DISK, KILLS_IN_A_BUCKET = 1000, 20
@@ -65,8 +65,14 @@ def in_a_bucket(inputs: Inputs) -> None:
 
 def _assert_same(whole, killed) -> None:
     assert_same_state(whole, killed)
-    names = ("step", "loss", "keys", "effective_rank")
-    assert all(column(whole, name) == column(killed, name) for name in names)
+    for name in ("loss", "keys", "effective_rank"):
+        ours, theirs = (
+            [(row["step"], row[name]) for row in rows(it, name)] for it in (killed, whole)
+        )
+        assert ours == theirs, (
+            name,
+            [it for it in ours + theirs if (it in ours) != (it in theirs)],
+        )
 
 
 def _touched_since(path, moment: float) -> bool:

@@ -199,7 +199,7 @@ class Checkpoint(Section):
     """How many of the newest stay."""
     milestones: Whole = 5
     """Evenly spaced over the run, and never pruned."""
-    outage_minutes: Threshold = 60.0
+    outage_minutes: NotNegative = 60.0
     """How long a run goes on while its bucket takes no upload."""
 
 

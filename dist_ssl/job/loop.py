@@ -62,7 +62,7 @@ class Loop:
                     self.saver.save()
                 result = self.take_step(batch)
                 self.tracer.after_step(state.step)
-                self.outputs.reached(state.step)
+                self.outputs.reached(state.step, has_row=schedule.logs(state.step))
                 advance()
                 if schedule.logs(state.step):
                     self._log(self.monitor.row(result, batch, self.feed.seconds_waited), advance)

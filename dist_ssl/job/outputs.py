@@ -48,6 +48,7 @@ class Outputs:
         self._stack = ExitStack()
         self._step = 0
         self._saved_step: int | None = None
+        self._rows_owed = 0
 
     def __enter__(self) -> Self:
         return self
@@ -106,8 +107,9 @@ class Outputs:
         self._start_mirror()
         return self._reporter.last_evaluated
 
-    def reached(self, step: int) -> None:
+    def reached(self, step: int, *, has_row: bool) -> None:
         self._step = step
+        self._rows_owed += has_row
         if self._owner:
             self._owner.note(step=step)
 
@@ -119,6 +121,7 @@ class Outputs:
         try:
             self._owner.check_still_owner()
             self._reporter.log(row)
+            self._rows_owed -= "loss" in row
             if self._mirror:
                 self._mirror.check()
         except Failure as fault:
@@ -136,9 +139,12 @@ class Outputs:
             self._reporter.warn(title, advice)
 
     def save(self, step: int, snapshot: Callable[[], Snapshot], milestone: bool) -> Future[None]:
-        """Take the snapshot now, unless this step is saved, and write it in the background."""
+        """Take the snapshot now, unless this step is saved, and write it in the background.
+
+        Nor if a fault has cost a step its row, which a resume from here would never write.
+        """
         owner, reporter = self._owner, self._reporter
-        if not (owner and reporter) or step == self._saved_step:
+        if not (owner and reporter) or step == self._saved_step or self._rows_owed:
             return finished(None)
         self._saved_step, taken = step, snapshot()
 

@@ -12,6 +12,7 @@ import pytest
 import safetensors.torch
 
 import dist_ssl
+from dist_ssl.monitoring.monitor import Monitor
 from dist_ssl.runs import checkpoints
 from tests.rigs import files, jobs
 from tests.rigs.jobs import Job, column, status, wait_for_step
@@ -121,3 +122,19 @@ def test_a_mistake_is_reported_before_the_data_is_read(tmp_path, setting, words)
             "train", TINY, folder, f"data.train={tmp_path}/damaged.tar", setting, cwd=tmp_path
         )
         assert words in job.fails()
+
+
+def test_a_fault_between_a_step_and_its_row_loses_no_row(tmp_path, shards, unbroken, monkeypatch):
+    make_row = Monitor.row
+
+    def as_when_a_rank_dies(monitor, *arguments):
+        if monitor.state.step == 3:
+            raise RuntimeError("lost")
+        return make_row(monitor, *arguments)
+
+    settings = {"run_dir": tmp_path, "data.train": shards, "checkpoint.every_steps": 2}
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="lost"):
+        patch.setattr(Monitor, "row", as_when_a_rank_dies)
+        dist_ssl.train(TINY, settings)
+    dist_ssl.train(TINY, settings)
+    assert column(tmp_path, "step") == column(unbroken, "step")
