@@ -16,15 +16,22 @@ set -uo pipefail
 run_dir=
 for argument; do [[ $argument == run_dir=* ]] && run_dir=${argument#run_dir=}; done
 if [[ -z $run_dir ]]; then
-  echo "Error: add run_dir=FOLDER, on a disk that all nodes share." >&2
+  echo "Error: add run_dir=FOLDER, on a disk that all nodes share, or a bucket's URL." >&2
   exit 2
 fi
 run_dir=${run_dir/#\~/$HOME}
-mkdir -p "$run_dir" || exit 2
+if [[ $run_dir == *://* ]]; then
+  notes=$PWD # where the job's log is
+  checkpoints() { "${PYTHON:-python3}" -m dist_ssl status "$run_dir" 2>&1 | grep ^checkpoint; }
+else
+  notes=$run_dir
+  checkpoints() { printf '%s\n' "$run_dir"/checkpoints/step-*; }
+fi
+mkdir -p "$notes" || exit 2
 
 # One line for each launch of this job: the checkpoint that it began from.
-launches=$run_dir/.slurm-$SLURM_JOB_ID-launches
-newest_checkpoint() { echo "from $(printf '%s\n' "$run_dir"/checkpoints/step-* | tail -n 1)"; }
+launches=$notes/.slurm-$SLURM_JOB_ID-launches
+newest_checkpoint() { echo "from $(checkpoints | tail -n 1)"; }
 give_up_if_stuck() {
   if (($(grep -csxF "$(newest_checkpoint)" "$launches") + 0 >= 3)); then
     echo "Three launches have made no progress. Not coming back." >&2
@@ -36,7 +43,7 @@ newest_checkpoint >>"$launches"
 
 MASTER_ADDR=${MASTER_ADDR:-$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)}
 export MASTER_ADDR NNODES=$SLURM_JOB_NUM_NODES JOB_ID=$SLURM_JOB_ID MAX_RESTARTS=${MAX_RESTARTS:-0}
-export DIST_SSL_MISTAKE_FILE=$run_dir/.slurm-$SLURM_JOB_ID-mistake
+export DIST_SSL_MISTAKE_FILE=$notes/.slurm-$SLURM_JOB_ID-mistake
 rm -f "$DIST_SSL_MISTAKE_FILE"
 
 # shellcheck disable=SC2016  # Each node fills in its own number.

@@ -115,3 +115,19 @@ def test_slurm_asks_for_the_memory_and_the_image_has_the_verbs_libraries():
     assert "\n#SBATCH --mem=0\n" in (ROOT / "launch/slurm.sh").read_text()
     words = (ROOT / "docker/Dockerfile").read_text().split()
     assert {"libibverbs1", "ibverbs-providers"} <= set(words)
+
+
+def test_slurm_sees_progress_in_a_bucket(tmp_path, s3, unbroken):
+    """With Slurm's own programs as stand-ins. `make test-cluster` has the real ones."""
+    shutil.copytree(unbroken, s3.folder / "run")
+    (work := tmp_path / "work").mkdir()
+    (tmp_path / "srun").symlink_to(shutil.which("true"))
+    environment = os.environ | {
+        "PATH": f"{tmp_path}:{os.environ['PATH']}",
+        "PYTHON": sys.executable,
+    }
+    environment |= {f"SLURM_{it}": "1" for it in ("JOB_ID", "JOB_NUM_NODES", "CPUS_ON_NODE")}
+    script = ["bash", ROOT / "launch/slurm.sh", "demo", "run_dir=s3://bucket/run"]
+    shell(*script, cwd=work, env=environment | {"MASTER_ADDR": "127.0.0.1"})
+    (launches,) = work.iterdir()
+    assert launches.read_text().split() == ["from", "checkpoint", "step", "10"]
