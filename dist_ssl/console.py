@@ -31,9 +31,12 @@ T = TypeVar("T")
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _SECONDS_BETWEEN_LINES = 10
 _SECONDS_BETWEEN_BARS = 0.5
+_SECONDS_WORTH_A_LINE = 3
 # The work under way, from the outermost. Each gives its line for a silence, or None.
 _under_way: list[Callable[[], str | None]] = []
 _last_word = time.monotonic()
+# The one on the terminal, if any. Work within work joins it, as two would draw over each other.
+_open_bars: list[Progress] = []
 
 
 def printable(text: str) -> str:
@@ -182,21 +185,7 @@ def progress(label: str, total: int, *, done: int = 0) -> Iterator[Callable[...,
     """Yield `advance(count=1, note=None)`. A job log gets the count whenever it falls silent."""
     shown = shows_bar()
     cell = LiveOutput() if shown and in_notebook() else None
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(bar_width=20),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-        TimeRemainingColumn(),
-        TextColumn("{task.fields[note]}", markup=False),
-    )
-    # Under another bar, sys.stderr is rich's stand-in for the stream.
-    outlet = cast(IO[str], _Outlet(getattr(sys.stderr, "rich_proxied_file", sys.stderr)))
-    # rich's own way with notebooks needs ipywidgets.
-    console = Console(file=outlet, force_jupyter=False)
-    if cell:
-        console = Console(file=io.StringIO(), force_jupyter=False, color_system=None, width=120)
-    bar = Progress(*columns, console=console, refresh_per_second=1 / _SECONDS_BETWEEN_BARS)
+    bar = _open_bars[0] if _open_bars and not cell else _new_bar(as_text=bool(cell))
     task = bar.add_task(label, total=total, completed=done, note="")
     started = last_shown = time.monotonic()
 
@@ -219,9 +208,31 @@ def progress(label: str, total: int, *, done: int = 0) -> Iterator[Callable[...,
         stack.enter_context(_breaking_silences(line))
         if cell:
             stack.callback(cell.clear)
+        elif bar in _open_bars:
+            stack.callback(bar.remove_task, task)
         elif shown:
             stack.enter_context(bar)
+            _open_bars.append(bar)
+            stack.callback(_open_bars.remove, bar)
         yield advance
+        if not bar.tasks[1:]:
+            bar.live.transient = time.monotonic() < started + _SECONDS_WORTH_A_LINE
+
+
+def _new_bar(*, as_text: bool) -> Progress:
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(bar_width=20),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TimeRemainingColumn(),
+        TextColumn("{task.fields[note]}", markup=False),
+    )
+    # rich's own way with notebooks needs ipywidgets.
+    console = Console(file=cast(IO[str], _Outlet(sys.stderr)), force_jupyter=False)
+    if as_text:
+        console = Console(file=io.StringIO(), force_jupyter=False, color_system=None, width=120)
+    return Progress(*columns, console=console, refresh_per_second=1 / _SECONDS_BETWEEN_BARS)
 
 
 def _as_text(bar: Progress) -> str:

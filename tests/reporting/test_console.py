@@ -111,3 +111,13 @@ def test_silent_work_is_heard_of_by_its_innermost_name(monkeypatch, capsys):
             heard.clear()
             wait_until(lambda: hears("Compiling"), 10)
             assert not hears("Training")
+
+
+def test_work_within_work_shares_the_terminals_bar(monkeypatch):
+    monkeypatch.setattr(console, "shows_bar", lambda: True)
+    with console.progress("Training", 2):
+        (bar,) = console._open_bars
+        for _ in console.tracked("kNN", [1]):
+            assert [it.description for it in bar.tasks] == ["Training", "kNN"]
+        assert len(bar.tasks) == 1
+    assert not console._open_bars
