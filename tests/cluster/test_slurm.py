@@ -147,6 +147,6 @@ def test_it_stays_away_after_a_pause_or_a_mistake(tmp_path, shards, slurm):
 
 
 def test_it_gives_up_after_three_launches_with_no_progress(tmp_path, shards, slurm):
-    job = slurm.submit(tmp_path / "run", shards, "optim.lr=1e300")
+    job = slurm.submit(tmp_path / "run", shards, "optim.lr=1e30", "train.precision=fp32")
     assert slurm.outcome(job) == ("FAILED", 2)
     assert "Three launches" in (tmp_path / "run.log").read_text()
