@@ -1,0 +1,101 @@
+"""What the values of masks mean. It is saved with a segmenter, and with its exports."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Any, Self
+
+import numpy as np
+from pydantic import AfterValidator
+
+UNLABELLED = 255
+MOST_CLASSES = 255
+# A pixel's code is its stored value, or for a colour this bit and its red, green and blue.
+# A grey's code is its level, so a mask means the same when it is saved as RGB.
+COLOUR = 1 << 24
+# The code of a pixel that the file itself marks as unknown.
+NO_DATA = -1
+_LARGEST_16_BIT = 2**16 - 1
+
+Setting = list[str] | dict[str, str | None]
+
+
+def code_of(text: str) -> int:
+    """Of a key of `data.mask_classes`: `7` or `#804080`."""
+    if re.fullmatch(r"#[0-9a-fA-F]{6}", text):
+        red, green, blue = bytes.fromhex(text[1:])
+        return red if red == green == blue else COLOUR | int(text[1:], 16)
+    if text.isdecimal() and int(text) <= _LARGEST_16_BIT:
+        return int(text)
+    raise ValueError(f"{text} is neither a value up to 65535 nor a colour such as '#804080'")
+
+
+def text_of(code: int) -> str:
+    return f"#{code - COLOUR:06x}" if code >= COLOUR else str(code)
+
+
+@dataclass(frozen=True)
+class MaskClasses:
+    """Classes are numbered from 0, in the order of `names`."""
+
+    names: tuple[str, ...]
+    # Each code that a mask may hold, ascending, and its class's number or UNLABELLED.
+    codes: tuple[int, ...]
+    numbers: tuple[int, ...]
+
+    @classmethod
+    def of(cls, meanings: dict[int, str | None]) -> Self:
+        """Codes with one name are one class. None is unlabelled, and so is 255 unless named."""
+        named = dict(sorted(({NO_DATA: None, UNLABELLED: None} | meanings).items()))
+        names = tuple(dict.fromkeys(name for name in named.values() if name is not None))
+        numbers = (UNLABELLED if name is None else names.index(name) for name in named.values())
+        return cls(names, tuple(named), tuple(numbers))
+
+    @classmethod
+    def of_setting(cls, setting: Setting) -> Self:
+        if isinstance(setting, list):
+            return cls.of(dict(enumerate(setting)))
+        return cls.of({code_of(key): name for key, name in setting.items()})
+
+    @classmethod
+    def of_values(cls, found: Collection[int]) -> Self:
+        """Each class is named by its value, which is also its number if all are below 255."""
+        values = set(found) - {NO_DATA}
+        # With 255 unlabelled, black and white masks would have a single class.
+        if values in ({0, UNLABELLED}, {0, _LARGEST_16_BIT}):
+            return cls.of({value: str(value) for value in values})
+        values -= {UNLABELLED, _LARGEST_16_BIT}
+        if values and max(values) < MOST_CLASSES:
+            values = set(range(max(values) + 1))
+        return cls.of({_LARGEST_16_BIT: None} | {value: str(value) for value in values})
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        return cls(tuple(fields["names"]), tuple(fields["codes"]), tuple(fields["numbers"]))
+
+    def saved(self) -> dict[str, Any]:
+        return {"names": list(self.names), "codes": list(self.codes), "numbers": list(self.numbers)}
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @cached_property
+    def has_colours(self) -> bool:
+        return self.codes[-1] >= COLOUR
+
+    def stored(self, numbers: np.ndarray) -> np.ndarray:
+        """Class numbers to the codes of the user's own masks, as uint8 where they fit."""
+        codes = np.array([self.codes[self.numbers.index(number)] for number in range(len(self))])
+        return codes.astype(np.min_scalar_type(codes.max()))[numbers]
+
+
+def _checked(setting: Setting) -> Setting:
+    if isinstance(setting, dict) and len(set(map(code_of, setting))) < len(setting):
+        raise ValueError("it gives one value twice. A grey such as '#808080' is its level, 128")
+    if not 2 <= len(MaskClasses.of_setting(setting)) <= MOST_CLASSES:
+        raise ValueError(f"it must name 2 to {MOST_CLASSES} classes")
+    return setting
+
+
+MaskClassesSetting = Annotated[Setting, AfterValidator(_checked)]
