@@ -14,12 +14,13 @@ import torch
 from benchmarks.inputs import Inputs
 from benchmarks.measure import added_memory_mb, seconds, spread
 from dist_ssl.distributed.world import World
-from dist_ssl.evaluation.embedding_folder import EmbeddingFolder, columns
+from dist_ssl.evaluation.embedding_folder import COMMON_COLUMNS, EmbeddingFolder
 from dist_ssl.evaluation.retrieval import Captioned, retrieve
 from dist_ssl.evaluation.search import near_duplicates, nearest_rows
 from dist_ssl.storage.disk import Disk
 
 _WIDTH, _PART = 384, 4096
+_COLUMNS = COMMON_COLUMNS.append(pa.field("embedding", pa.list_(pa.float32(), _WIDTH)))
 
 
 def _folder(path: Path, parts: int) -> EmbeddingFolder:
@@ -27,10 +28,10 @@ def _folder(path: Path, parts: int) -> EmbeddingFolder:
     for first in range(0, parts * _PART, _PART):
         rows = range(first, first + _PART)
         values = random.standard_normal(_PART * _WIDTH, np.float32)
-        table = dict.fromkeys(columns(_WIDTH).names, (None,) * _PART)
+        table = dict.fromkeys(_COLUMNS.names, (None,) * _PART)
         table |= {"path": [f"{row}.jpg" for row in rows]}
         table |= {"embedding": pa.FixedSizeListArray.from_arrays(values, _WIDTH)}
-        folder.write(rows, pa.table(table, columns(_WIDTH)))
+        folder.write(rows, pa.table(table, _COLUMNS))
     folder.wait()
     return folder
 

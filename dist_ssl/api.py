@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
     from dist_ssl.decoding.given import Given
     from dist_ssl.distributed.world import World
-    from dist_ssl.evaluation.embed import Embeddings
+    from dist_ssl.evaluation.each_sample import Written
     from dist_ssl.evaluation.embedding_folder import EmbeddingFolder
     from dist_ssl.evaluation.search import Duplicate, Match
     from dist_ssl.job.run import Run
@@ -98,7 +98,7 @@ def embed(
     *,
     backbone: "nn.Module | None" = None,
     dataset: Any = None,
-) -> "Embeddings":
+) -> "Written":
     """Write each image's features to Parquet files in the folder `out`.
 
     `data` is anything that `data.train` takes. In its place, `dataset` is as given to `train`.

@@ -30,6 +30,8 @@ _FREE = (
 )
 _FIXED_DATA = (
     *("data.lanes", "data.member", "data.pairs", "data.label_field"),
+    *("data.tile", "data.tile_stride", "data.tile_level", "data.keep_blank"),
+    *("data.mask_field", "data.mask_classes"),
     *PIXEL_SETTINGS,
 )
 _NOTED = ("data.skip_shards", "data.as_photos", "train.chunk_size", "train.precision")

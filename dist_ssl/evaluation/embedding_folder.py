@@ -1,4 +1,4 @@
-"""The folder that `embed` writes: Parquet parts that are each whole or absent, and their job."""
+"""The folder of `embed` or `predict`: Parquet parts that are each whole or absent, and its job."""
 
 import fnmatch
 import json
@@ -23,35 +23,31 @@ _PARTS = "part-*.parquet"
 # Far more than a part's footer takes.
 _BYTES_AT_THE_END = 2**17
 _PARTS_AT_ONCE = 4
-
-
-def columns(width: int) -> pa.Schema:
-    return pa.schema(
-        {
-            "shard": pa.string(),
-            "key": pa.string(),
-            "path": pa.string(),
-            "label": pa.int64(),
-            "class_name": pa.string(),
-            "embedding": pa.list_(pa.float32(), width),
-        }
-    )
+COMMON_COLUMNS = pa.schema(
+    {
+        "shard": pa.string(),
+        "key": pa.string(),
+        "path": pa.string(),
+        "label": pa.int64(),
+        "class_name": pa.string(),
+    }
+)
 
 
 class EmbeddingFolder:
     """A part is known by its range of sample indices. Only the claimer may begin and finish."""
 
     def __init__(self, store: Store) -> None:
-        self._store, self._writer = store, OneAtATime()
+        self.store, self._writer = store, OneAtATime()
         # Until all that `write` was given is there.
         self.wait = self._writer.wait
 
     def __str__(self) -> str:
-        return str(self._store)
+        return str(self.store)
 
     def claim(self, held: ExitStack) -> dict[str, Any] | None:
         """Lock the folder until `held` closes. Return the job whose parts it holds, if any."""
-        store, names = self._store, self._store.list().keys()
+        store, names = self.store, self.store.list().keys()
         if fnmatch.filter(names, "*.parquet") and not {_JOB, _JOB_OF_VERSION_1} & names:
             raise UserError(f"{store} holds other Parquet files. Choose an empty folder.")
         held.enter_context(store.lease(_LOCK))
@@ -59,12 +55,15 @@ class EmbeddingFolder:
 
     def finished_job(self) -> dict[str, Any]:
         """For readers."""
-        names = self._store.list().keys()
+        names = self.store.list().keys()
         if not {_JOB, _JOB_OF_VERSION_1} & names:
             raise UserError(f"{self} is no folder that `dist-ssl embed` wrote.")
         if _DONE not in names:
             raise UserError(f"Embedding into {self} has not finished. Wait, or run embed again.")
-        return self._read_job()
+        job = self._read_job()
+        if job.get("command", "embed") != "embed":
+            raise UserError(f"{self} holds predictions. Give a folder that `dist-ssl embed` wrote.")
+        return job
 
     def tables(self) -> Iterator[pa.Table]:
         """The parts in their order. A few are read at a time."""
@@ -72,57 +71,63 @@ class EmbeddingFolder:
         for first in range(0, len(names), _PARTS_AT_ONCE):
             yield from at_once(self._read_part, names[first : first + _PARTS_AT_ONCE])
 
-    def begin(self, job: dict[str, Any], width: int, parts: Collection[range]) -> list[range]:
+    def begin(
+        self, job: dict[str, Any], schema: pa.Schema, parts: Collection[range]
+    ) -> list[range]:
         """Record the job, and return those of its parts that are still to do."""
         # A job keeps the version that it began in, which says how to read its digests.
         record = {**job, "format": FORMAT, "version": max(2, job.get("version", VERSION))}
-        table = columns(width).with_metadata({FORMAT: json.dumps(record)}).empty_table()
-        self._store.put(_JOB, _as_parquet(table))
+        metadata = {**(schema.metadata or {}), FORMAT: json.dumps(record)}
+        self.store.put(_JOB, _as_parquet(schema.with_metadata(metadata).empty_table()))
         done = self._parts().keys()
         missing = [part for part in parts if _name(part) not in done]
         # A newly skipped shard moves the edges of parts. Those are made again, so none overlap.
         stale = {_JOB_OF_VERSION_1, *(done - set(map(_name, parts)))}
-        self._store.remove(*sorted((stale | {_DONE} if missing else stale) & {*self._store.list()}))
+        self.store.remove(*sorted((stale | {_DONE} if missing else stale) & {*self.store.list()}))
         return missing
 
+    @property
+    def has_begun(self) -> bool:
+        return self.store.get(_JOB) is not None
+
     def check_shared(self) -> None:
-        if self._store.get(_JOB) is None:
-            raise UserError(f"Not all nodes see {self._store}. Choose a folder that they share.")
+        if not self.has_begun:
+            raise UserError(f"Not all nodes see {self.store}. Choose a folder that they share.")
 
     def write(self, part: range, table: pa.Table) -> None:
         """While the next is computed."""
-        self._writer.start(lambda: self._store.put(_name(part), _as_parquet(table)))
+        self._writer.start(lambda: self.store.put(_name(part), _as_parquet(table)))
 
     def count_rows(self) -> int:
         def count(part: tuple[str, int]) -> int:
             name, size = part
-            end = self._store.get(name, max(0, size - _BYTES_AT_THE_END), size)
+            end = self.store.get(name, max(0, size - _BYTES_AT_THE_END), size)
             return pq.read_metadata(pa.BufferReader(end)).num_rows
 
         return sum(at_once(count, self._parts().items()))
 
     def finish(self) -> None:
-        self._store.put(_DONE, b"")
+        self.store.put(_DONE, b"")
 
     def _parts(self) -> dict[str, int]:
-        sizes = self._store.list()
+        sizes = self.store.list()
         return {name: sizes[name] for name in fnmatch.filter(sizes, _PARTS)}
 
     def _read_part(self, name: str) -> pa.Table:
-        content = self._store.get(name) or b""
+        content = self.store.get(name) or b""
         try:
             return pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False)
         except (pa.ArrowInvalid, OSError):
             raise UserError(
-                f"{self._store.place(name)} is damaged. Remove it, and run embed again."
+                f"{self.store.place(name)} is damaged. Remove it, and run embed again."
             ) from None
 
     def _read_job(self) -> dict[str, Any]:
         try:
-            if (table := self._store.get(_JOB)) is not None:
+            if (table := self.store.get(_JOB)) is not None:
                 job = json.loads(pq.read_schema(pa.BufferReader(table)).metadata[FORMAT.encode()])
             else:
-                job = json.loads(self._store.get(_JOB_OF_VERSION_1) or "")
+                job = json.loads(self.store.get(_JOB_OF_VERSION_1) or "")
         except (ValueError, KeyError, TypeError):
             raise UserError(
                 f"The record of the job in {self} is damaged. Choose an empty folder."

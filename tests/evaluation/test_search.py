@@ -12,13 +12,15 @@ from hypothesis import strategies as st
 
 import dist_ssl
 from dist_ssl.evaluation import search
-from dist_ssl.evaluation.embedding_folder import EmbeddingFolder, columns
+from dist_ssl.evaluation.embedding_folder import COMMON_COLUMNS, EmbeddingFolder
 from dist_ssl.storage.disk import Disk
 from dist_ssl.storage.opening import open_store
 from tests.rigs import files
 from tests.rigs.jobs import Job
 from tests.rigs.plugins import Small
 from tests.rigs.runs import TEACHER
+
+COLUMNS = COMMON_COLUMNS.append(pa.field("embedding", pa.list_(pa.float32(), 3)))
 
 
 def folder_of(path, vectors, sizes):
@@ -28,7 +30,7 @@ def folder_of(path, vectors, sizes):
         folder.claim(held)
         for number, part in enumerate(np.split(np.arange(len(vectors)), edges[1:-1])):
             rows = [{"shard": "s", "key": str(row), "embedding": vectors[row]} for row in part]
-            folder.write(range(number, number + 1), pa.Table.from_pylist(rows, columns(3)))
+            folder.write(range(number, number + 1), pa.Table.from_pylist(rows, COLUMNS))
         folder.wait()
     return folder
 

@@ -1,0 +1,234 @@
+"""The pass of `embed` and `predict`: a row for each sample, in Parquet parts. It can be resumed."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import pyarrow as pa
+from torch import nn
+
+from dist_ssl.catalogue.dataset import Dataset, check_same_data, recorded_shards
+from dist_ssl.catalogue.indexing import Search, open_dataset
+from dist_ssl.catalogue.shard_store import ShardStore
+from dist_ssl.catalogue.shards import Shard
+from dist_ssl.config.effects import refuse_idle
+from dist_ssl.config.loading import early_settings
+from dist_ssl.config.schema import Config, Data
+from dist_ssl.config.trees import Overrides
+from dist_ssl.console import say
+from dist_ssl.distributed.world import World
+from dist_ssl.errors import Failure, UserError
+from dist_ssl.evaluation.embedding_folder import COMMON_COLUMNS, VERSION, EmbeddingFolder
+from dist_ssl.evaluation.features import Block, Extractor, readable_blocks
+from dist_ssl.evaluation.identity import identity
+from dist_ssl.evaluation.of_run import Opened, StartOn, open_extractor
+from dist_ssl.evaluation.outcome import check_reading
+from dist_ssl.storage.opening import open_store
+from dist_ssl.trained.sources import Place, Source
+
+_ALWAYS_ALLOWED = 10
+_ONLY_FOR_SCORES = (
+    *("eval.train", "eval.test", "eval.k", "eval.probe_epochs", "eval.focal_gamma"),
+    *("eval.prompts", "eval.text_field", "data.text_field"),
+)
+
+
+class Written(NamedTuple):
+    path: Path | str
+    rows: int
+
+
+class Output(ABC):
+    """What a command adds to the columns that say which sample a row is."""
+
+    # The command, what it writes, and what it is doing meanwhile.
+    command: ClassVar[str]
+    contents: ClassVar[str]
+    activity: ClassVar[str]
+    # Its own columns.
+    schema: pa.Schema
+
+    def __init__(self, extractor: Extractor, opened: Opened, folder: EmbeddingFolder) -> None:
+        self.extractor, self.folder = extractor, folder
+        self.model, self.dataset = opened.model, opened.data["DATA"]
+
+    def identity(self) -> dict[str, Any]:
+        """Of the model, for the job's record. Called on the first rank."""
+        return identity(self.model)
+
+    @abstractmethod
+    def columns(self, block: Block) -> dict[str, Any]:
+        """Files that the rows name are written here, and so before their part."""
+
+    def finish(self) -> None:  # noqa: B027
+        """Called on the first rank, once all parts are there."""
+
+
+def write_each_sample(
+    make_output: Callable[[Extractor, Opened, EmbeddingFolder], Output],
+    model: Place,
+    data: list[str] | Dataset,
+    out: Path | str,
+    overrides: Overrides,
+    world: World,
+    backbone: nn.Module | None = None,
+    start_on: StartOn | None = None,
+) -> Written:
+    """Goes on from the parts that `out` holds, which as text is a bucket's URL. A collective."""
+    refuse_idle(overrides, _ONLY_FOR_SCORES)
+    folder = EmbeddingFolder(open_store(out, early_settings(overrides).data))
+    before: dict[str, Any] = {}
+
+    def known() -> list[Shard]:
+        return recorded_shards(before["shards"]) if before else []
+
+    def open_data(config: Config, _: Source) -> dict[str, Dataset]:
+        # Not to be stopped halfway: its thread could take the lock after we have left.
+        found = world.on_first(lambda: folder.claim(held), stop_after=None)
+        before.update(found or {})
+        if isinstance(data, Dataset):
+            return {"DATA": data}
+        search = Search(data, config.data, known(), label_field=config.eval.label_field)
+        search.digests_labels = before.get("version", VERSION) > 2
+        return {"DATA": open_dataset(search, world)}
+
+    with ExitStack() as held:
+        extractor, opened = held.enter_context(
+            open_extractor(model, overrides, world, backbone, open_data, start_on)
+        )
+        output = world.on_each(lambda: make_output(extractor, opened, folder))
+        config, dataset = extractor.config, output.dataset
+        if not before:
+            check_reading(extractor, opened.data, overrides)
+        job = {
+            **world.on_first(output.identity),
+            "command": output.command,
+            "settings": config.eval.model_dump(include={"fit", "label_field", "part_size"}),
+            "as_photos": config.data.as_photos,
+            "shards": dataset.record(),
+        }
+        parts = readable_blocks(dataset, config.eval.part_size)
+        total = sum(map(len, parts))
+
+        def begin() -> list[range]:
+            if before:
+                _check_same_job(out, job, before)
+                _check_same_shards(dataset, known(), config.data)
+            return folder.begin(before or job, _schema(output), parts)
+
+        def finish() -> int:
+            rows = folder.count_rows()
+            _check_bad_share(total - rows, total, config.data)
+            output.finish()
+            folder.finish()
+            return rows
+
+        to_do = world.on_first(begin)
+        world.on_each(folder.check_shared)
+        _write_parts(output, [to_do[number] for number in world.share(len(to_do))], total)
+        rows = world.on_first(finish)
+    say(f"{out} holds the {output.contents} of {rows:,} images.")
+    return Written(out, rows)
+
+
+def _check_same_job(out: Path | str, job: dict[str, Any], before: dict[str, Any]) -> None:
+    if (command := before.get("command", "embed")) != job["command"]:
+        raise UserError(f"{out} was begun by dist-ssl {command}. Choose an empty folder.")
+    if before["weights"] != job["weights"]:
+        raise UserError(
+            f"{out} was begun with other weights or pixels, those of {before['checkpoint']}. "
+            "Give that model and its settings to go on, or choose an empty folder."
+        )
+    if before["settings"] != job["settings"]:
+        first = " ".join(f"eval.{key}={value}" for key, value in before["settings"].items())
+        raise UserError(f"{out} was begun with {first}. Keep those, or choose an empty folder.")
+    if before.get("as_photos", job["as_photos"]) != job["as_photos"]:
+        first = f"data.as_photos={str(before['as_photos']).lower()}"
+        raise UserError(f"{out} was begun with {first}. Keep that, or choose an empty folder.")
+
+
+def _check_same_shards(dataset: Dataset, before: list[Shard], settings: Data) -> None:
+    """The rows that are there will not be read again, so a shard that was touched is read now."""
+    way_out, store = "Choose an empty folder.", ShardStore(settings)
+    check_same_data(dataset.shards, before, settings.skip_shards, "DATA", way_out)
+    for now, then in zip(dataset.shards, before, strict=True):
+        if now.skipped or None in (now.stamp, then.stamp) or now.stamp == then.stamp:
+            continue
+        if then.digest:
+            with store.reading(now):  # Holds it against its digest.
+                pass
+        elif now.location == then.location or now.size != then.size:
+            raise UserError(f"{now.location} has changed since the work began. {way_out}")
+
+
+def _check_bad_share(bad: int, total: int, settings: Data) -> None:
+    """As in training, the default lets a small set have a few."""
+    share = settings.max_bad_share
+    allowed = (
+        max(share * total, _ALWAYS_ALLOWED) if share == Data().max_bad_share else share * total
+    )
+    if bad == total:
+        raise UserError(f"None of the {total:,} images can be read.")
+    if bad > allowed:
+        raise UserError(
+            f"{bad:,} of {total:,} images cannot be read, more than data.max_bad_share "
+            f"({100 * share:g}%). To do the rest, add data.max_bad_share=1. To mend the files "
+            "named above, choose an empty folder afterwards."
+        )
+
+
+def _write_parts(output: Output, own: list[range], total: int) -> None:
+    """`total` counts the images of all ranks and launches. A collective."""
+    extractor, folder = output.extractor, output.folder
+    size, bad = extractor.config.eval.batch_size, 0
+    pieces = [[part[n : n + size] for n in range(0, len(part), size)] for part in own]
+    runs = [piece for part in pieces for piece in part]
+    with closing(extractor.blocks(output.dataset, runs, output.activity)) as blocks:
+        for part, count in zip(own, map(len, pieces), strict=True):
+            tables = []
+            for block in islice(blocks, count):
+                with _for_the_next_vote(extractor.world):
+                    tables.append(_to_table(block, output))
+            if extractor.world.faults:
+                continue
+            table = pa.concat_tables(tables)
+            bad += len(part) - len(table)
+            with _for_the_next_vote(extractor.world):
+                _check_bad_share(bad, total, extractor.config.data)
+                folder.write(part, table)
+        next(blocks, None)  # Keeps voting until the other ranks are through.
+    extractor.world.on_each(folder.wait, stop_after=None)
+    extractor.world.vote()
+
+
+@contextmanager
+def _for_the_next_vote(world: World) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, Failure) as error:
+        world.faults.append(error)
+
+
+def as_utf8(text: str | None) -> str | None:
+    """Parquet takes only UTF-8, which a file's name need not be."""
+    return text and text.encode(errors="backslashreplace").decode()
+
+
+def _schema(output: Output) -> pa.Schema:
+    return pa.schema([*COMMON_COLUMNS, *output.schema], output.schema.metadata)
+
+
+def _to_table(block: Block, output: Output) -> pa.Table:
+    dataset = output.dataset
+    shards = [dataset.shards[number] for number in dataset.shard_numbers(block.indices)]
+    common = {
+        "shard": [as_utf8(shard.name) for shard in shards],
+        "key": [as_utf8(about.key) for about in block.abouts],
+        "path": [as_utf8(about.path) for about in block.abouts],
+        "label": [about.label for about in block.abouts],
+        "class_name": [as_utf8(about.class_name) for about in block.abouts],
+    }
+    return pa.table(common | output.columns(block), schema=_schema(output))
