@@ -77,13 +77,15 @@ def load_config(config: ConfigSource, overrides: Overrides = ()) -> Config:
     chain, last = _read_with_bases(config, Path(), ()), trees.of_overrides(overrides)
     chosen = _keys(trees.merge({}, *(file.tree for file in chain if file.is_users), *last))
 
+    recorded = _keys(trees.merge({}, *(file.tree for file in chain if not file.preset))) - chosen
+
     def under(release: _Release, former: Sequence[Config] = ()) -> Config:
         files = [release.presets.get(file.preset, file.tree) for file in chain]
         layers = _without_unused([*files, trees.merge({}, *last)])
         tree = _with_last_rivals(layers[:-1], last)
         loaded = validation.validate(release.fill(tree), imports=True)
         inherited = _inherited(loaded, layers)
-        return loaded.noting(Provenance(chosen, inherited, tuple(former)))
+        return loaded.noting(Provenance(chosen, recorded, inherited, tuple(former)))
 
     today, *earlier = _releases()
     former = []

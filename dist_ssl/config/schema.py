@@ -281,6 +281,8 @@ class Provenance:
 
     # The dotted keys that the user set.
     chosen: frozenset[str] = frozenset()
+    # Those that a run's config.yaml gives, whoever chose them.
+    recorded: frozenset[str] = frozenset()
     # By section: the method's own defaults for the keys that were set for another method.
     inherited: dict[str, dict[str, Any]] = field(default_factory=dict)
     # What the same command meant in earlier releases, from the newest to the oldest.
@@ -336,6 +338,10 @@ class Config(Section):
     def was_chosen(self, key: str) -> bool:
         """By the user's own file, dict or overrides, and not by a preset or a default."""
         return key in self._provenance.chosen
+
+    def is_open(self, key: str) -> bool:
+        """Whether its value is only a preset's or a default."""
+        return key not in self._provenance.chosen | self._provenance.recorded
 
     def inherited_settings(self) -> list[str]:
         """Log lines on the values that a preset or base chose for another method."""
