@@ -4,9 +4,11 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from dist_ssl.catalogue import masks
 from dist_ssl.catalogue.captions import Captions
 from dist_ssl.catalogue.labels import Label
 from dist_ssl.catalogue.selection import ALL, Selection, Unfit, some
+from dist_ssl.decoding.images import is_image_name
 from dist_ssl.errors import UserError
 
 PATHS = ("path", "file_name", "filename", "image")
@@ -24,6 +26,7 @@ class Row(NamedTuple):
     path: str
     label: Label | None
     captions: Captions = ()
+    mask: str = ""
 
 
 class Listing(NamedTuple):
@@ -68,9 +71,27 @@ def find_label(columns: Sequence[str], label_field: str | None) -> int | None:
     return find(columns, [label_field] if label_field else LABELS)
 
 
+def find_mask(columns: Sequence[str], selection: Selection) -> int | None:
+    """None too if `data.member` takes that column for images."""
+    place = find(columns, [selection.mask_field] if selection.mask_field else masks.COLUMNS)
+    if place is None or selection.members == ALL or names_of(columns[place]) & {*selection.members}:
+        return None
+    return place
+
+
+def mask_path(cell: object, selection: Selection) -> str:
+    """Empty unless it names an image: a column called `mask` may also hold flags or run lengths."""
+    return cell if isinstance(cell, str) and is_image_name(cell, selection.extensions) else ""
+
+
 def names_of(column: str) -> set[str]:
     """By which `data.member` may call a column of paths."""
     return {column.lower(), plain(column), _OF_IMAGES.sub("", plain(column))}
+
+
+def _is_of_images(column: str) -> bool:
+    """Not a whole header that was split at the wrong character."""
+    return bool(_OF_IMAGES.search(column)) and not re.search(r"[,;\t|]", column)
 
 
 def find_paths(columns: Sequence[str], selection: Selection) -> list[int]:
@@ -79,7 +100,9 @@ def find_paths(columns: Sequence[str], selection: Selection) -> list[int]:
     found = [] if usual is None else [usual]
     if selection.is_former:
         return found
-    others = [place for place, name in enumerate(columns) if _OF_IMAGES.search(plain(name))]
+    others = [place for place, name in enumerate(columns) if _is_of_images(plain(name))]
+    if len(others) > 1:
+        others = [place for place in others if place != find_mask(columns, selection)]
     named = [place for place in found + others if names_of(columns[place]) & {*selection.members}]
     if not (named or found) and len(others) > 1 and selection.members != ALL:
         names = [columns[place] for place in others]

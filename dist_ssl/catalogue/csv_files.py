@@ -43,7 +43,7 @@ def read(table: str, selection: Selection, label_field: str | None) -> Listing:
                     f"{table}, line {header.line}: two columns are named {header.names[place]}. "
                     "Rename one."
                 )
-        rows = list(_rows(table, lines, header, column, text_places))
+        rows = list(_rows(table, lines, header, column, text_places, selection))
     cells = [str(row.label) for row in rows]
     if unclear := labels.unclear_among_numbers(cells):
         first = next(row for row in rows if row.label in unclear)
@@ -57,7 +57,7 @@ def read(table: str, selection: Selection, label_field: str | None) -> Listing:
         former=selection.is_former,
     )
     return Listing(
-        [Row(table, row.line, row.path, meanings[str(row.label)], row.captions) for row in rows],
+        [Row(*row[:3], meanings[str(row.label)], row.captions, row.mask) for row in rows],
         [header.names[place] for place in header.paths],
         None if column is None else header.names[column],
         [header.names[place] for place in text_places],
@@ -115,10 +115,15 @@ def _find_header(
 
 
 def _rows(
-    table: str, lines: Iterator[str], header: _Header, column: int | None, text_places: list[int]
+    table: str,
+    lines: Iterator[str],
+    header: _Header,
+    column: int | None,
+    text_places: list[int],
+    selection: Selection,
 ) -> Iterator[Row]:
     """One for each image, whose label is still its cell."""
-    width = len(header.names)
+    width, of_masks = len(header.names), columns.find_mask(header.names, selection)
     reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
     next_line = header.line + 1
     try:
@@ -133,9 +138,10 @@ def _rows(
                     f"quotes around a cell that holds {header.delimiter!r}."
                 )
             texts = captions.joined(captions.of_cell(cells[place]) for place in text_places)
+            mask = "" if of_masks is None else columns.mask_path(cells[of_masks], selection)
             # With no path at all, the row stands as one with an empty path, and is refused.
             for path in [cells[place] for place in header.paths if cells[place]] or [""]:
-                yield Row(table, line, path, "" if column is None else cells[column], texts)
+                yield Row(table, line, path, "" if column is None else cells[column], texts, mask)
     except csv.Error as error:
         raise UserError(
             f"{table}, line {next_line}: a quote is not closed, or text follows it ({error})."

@@ -28,6 +28,8 @@ from dist_ssl.storage import local, user_cache
 from dist_ssl.storage.faults import Absent, FileFault, classify
 
 _PROBE_BYTES = 4096
+# The size and date of a file that is not there.
+_LOST = (-1, 0)
 # In these, pixels can change while the size and the rest of the file stay as they are.
 _UNPACKED = (".npy", ".tif", ".tiff", ".dcm", ".dicom", ".bmp", ".ppm", ".pgm")
 _PIECE_BYTES, _MOST_PIECES = 2**16, 256
@@ -42,6 +44,7 @@ class FileSample(NamedTuple):
     label: int | None
     class_name: str | None
     captions: Captions = ()
+    mask: "FileSample | None" = None
 
     @property
     def key(self) -> str:
@@ -57,6 +60,9 @@ class FileSample(NamedTuple):
         except UnicodeEncodeError:  # Under an ASCII locale.
             return os.fsdecode(path.encode(errors="surrogateescape"))
         return path
+
+    def read_mask(self) -> bytes | None:
+        return self.mask.read() if self.mask else None
 
     def read(self) -> bytes:
         full_path = self.full_path
@@ -110,6 +116,9 @@ class ImageFolder:
     # If captions were asked for: each image's, as lines, and where they were found, in words.
     texts: Names | None = None
     text_origin: str = ""
+    # A row for each image, whose path is empty if it has no mask. Then the masks of no image.
+    masks: "ImageFolder | None" = None
+    stray_masks: Sequence[str] = ()
 
     @classmethod
     def of(cls, root: str, paths: list[str], labels: Sequence[Label | None] | None = None) -> Self:
@@ -119,13 +128,39 @@ class ImageFolder:
         classes = sorted({label for label in labels if label is not None})
         places: dict[Label | None, int] = {label: place for place, label in enumerate(classes)}
         rows = (
-            (*_size_and_date(os.path.join(root, path)), places.get(label, -1))
+            (*(_size_and_date(os.path.join(root, path)) if path else _LOST), places.get(label, -1))
             for path, label in zip(paths, labels, strict=True)
         )
         return cls(root, Names.of(paths), np.fromiter(rows, (np.int64, 3), len(paths)), classes)
 
     def beside(self, other_paths: Sequence[str]) -> Self:
         return replace(self, others=dict(Counter(map(_ending, other_paths)).most_common()))
+
+    def with_masks(self, paths: list[str], strays: Sequence[str] = ()) -> Self:
+        if not (any(paths) or strays):
+            return self
+        masks = ImageFolder.of(self.root, paths, [None] * len(paths))
+        return replace(self, masks=masks, stray_masks=strays)
+
+    def count_masks(self) -> int:
+        return 0 if self.masks is None else int(np.count_nonzero(np.diff(self.masks.paths.ends)))
+
+    def check_masks(self) -> None:
+        """For work that uses them. A mask that finds no image is a sign of other naming."""
+        if self.masks is None:
+            return
+        if self.stray_masks:
+            raise UserError(
+                f"{self.root} has {len(self.stray_masks):,} mask(s) that belong to no image, or to "
+                f"one that has two: {some(self.stray_masks)}. Give each mask its image's name but "
+                "for the ending, or pair them in a table with the columns path and mask."
+            )
+        absent = np.flatnonzero(self.masks.files[:, 0] < 0).tolist()
+        if lost := [path for row in absent if (path := self.masks.paths[row])]:
+            raise UserError(
+                f"These masks are not in {self.root}: {some(lost)}. Restore them, or mend the "
+                "table that lists them."
+            )
 
     def with_captions(self, of_images: Sequence[Captions], origin: str) -> Self:
         texts = Names.of(list(map(captions.as_lines, of_images)))
@@ -170,7 +205,8 @@ class ImageFolder:
         places = (self.files[:, 2] if self.rows is None else self.rows).tolist()
         rows, starts = grouped([it if it >= 0 else -1 - row for row, it in enumerate(places)])
         paths = Names.of([self.paths[row] for row in rows])
-        return replace(self, paths=paths, files=self.files[rows], starts=starts, rows=None)
+        files = self.files[rows]
+        return replace(self, paths=paths, files=files, starts=starts, rows=None, masks=None)
 
     def __len__(self) -> int:
         return len(self.files) if self.starts is None else len(self.starts) - 1
@@ -188,7 +224,8 @@ class ImageFolder:
         label = None if place < 0 else self.classes[place]
         number, name = (place, label) if isinstance(label, str) else (label, None)
         texts = () if self.texts is None else captions.from_lines(self.texts[row])
-        return FileSample(self.root, self.paths[row], size, modified, number, name, texts)
+        mask = self.masks.image(row) if self.masks and self.masks.paths[row] else None
+        return FileSample(self.root, self.paths[row], size, modified, number, name, texts, mask)
 
     def digests(self) -> tuple[str, str]:
         """`Shard.digest` and `Shard.content`. Labels play no part, unless they make the groups."""
@@ -204,6 +241,10 @@ class ImageFolder:
     def digest_of_labels(self) -> str:
         places = hashlib.sha256(self.files[:, 2].astype("<i8").tobytes()).hexdigest()
         return digest_of([self.classes, places])
+
+    def digest_with_masks(self, digest: str | None) -> str | None:
+        """A digest of the images, to one that also covers their masks if they have any."""
+        return digest if self.masks is None else digest_of([digest, self.masks.digests()])
 
     def _digests_of_files(self) -> list[str]:
         """Of names, sizes and pieces of every file. Dates play no part, so a copy has the same."""
@@ -286,7 +327,7 @@ def _size_and_date(path: str) -> tuple[int, int]:
     except OSError as error:
         if not isinstance(classify(error), Absent):
             raise
-        return -1, 0
+        return _LOST
     return status.st_size, status.st_mtime_ns
 
 

@@ -46,6 +46,8 @@ class Search:
     label_field: str | None = None
     # The labels are trained on, so they are part of what the data is.
     digests_labels: bool = False
+    # So are a folder's masks. Those of a shard always are.
+    digests_masks: bool = False
     # Captions are read, from `settings.text_field` or the usual places.
     captions: bool = False
     # Every shard gets a digest, so that `Dataset.identity` is the same on every launch.
@@ -130,6 +132,8 @@ def _list(search: Search) -> tuple[Dataset, list[int]]:
                 shard.is_alone = len(shards) == 1 or not selection.groups
         elif search.digests_labels:
             shard.digest = digest_of([shard.digest, folders[shard.url].digest_of_labels()])
+        if search.digests_masks and shard.url in folders:
+            shard.digest = folders[shard.url].digest_with_masks(shard.digest)
         if shard.skipped and before:
             # Its places in the order must stay, whatever has become of the file.
             shard.count, shard.digest = before[number].count, before[number].digest

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 
+from dist_ssl.catalogue.masks import is_mask_member
 from dist_ssl.catalogue.selection import ALL, Selection, Unfit, some
 
 # A name or stem to the key of its sample.
@@ -62,12 +63,30 @@ def choose(
                 f"has no member {some(selection.members)}. Its samples hold {some(several)}: "
                 "name one of them in data.member."
             )
+    masks = masks_among(names, key_of, selection)
+    if masks:
+        several = [role for role in several if not is_mask_member(role, selection.mask_field)]
+        several = _several([name for name in images if name not in masks], described)[0] and several
     if several and not selection.members:
         raise Unfit(
             f"has samples with several images: {some(several)}. Say which to use, as with "
-            f"data.member={several[0]}, or take each as an image with data.member=all."
+            f"data.member={several[0]}, or take each as an image with data.member=all. If one is "
+            f"the mask, name it, as with data.mask_field={several[-1]}."
         )
-    return [name not in arrays for name in names], key_of
+    return [name not in arrays and name not in masks for name in names], key_of
+
+
+def masks_among(names: Sequence[str], key_of: KeyOf, selection: Selection) -> dict[str, str]:
+    """Each mask's key, by its name. A mask is one only beside another image of its sample."""
+    if selection.members == ALL:
+        return {}
+    masks = {
+        name: key_of(stem_of(name))
+        for name in names
+        if is_mask_member(_member(name, key_of), selection.mask_field)
+    }
+    with_images = {key_of(stem_of(name)) for name in names if name not in masks} if masks else ()
+    return {name: key for name, key in masks.items() if key in with_images}
 
 
 def used_members(names: Iterable[str], key_of: KeyOf, selection: Selection) -> list[str]:

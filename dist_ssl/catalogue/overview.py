@@ -43,10 +43,12 @@ def _of_folder(url: str, folder: ImageFolder) -> str:
         names = some([str(label) for label in folder.classes])
         parts.append(f"{len(folder.classes):,} class(es) from {origin} ({names})")
     unlabelled = int((folder.files[:, 2] < 0).sum())
-    if unlabelled and (folder.classes or folder.texts is None):
+    if unlabelled and (folder.classes or (folder.texts is None and folder.masks is None)):
         parts.append(f"{unlabelled:,} with no label" if folder.classes else "no labels")
     if count := folder.count_captions():
         parts.append(f"{count:,} captions from {folder.text_origin}")
+    if folder.masks is not None:
+        parts.append(f"{folder.count_masks():,} masks")
     if folder.others:
         parts.append(f"passed over {folder.other_files()}")
     return "; ".join(parts) + "."

@@ -15,7 +15,8 @@ from dist_ssl.catalogue.shard_store import ShardStore
 from dist_ssl.catalogue.shards import Shard
 from dist_ssl.config.schema import Data
 from dist_ssl.console import progress, say, still_working
-from dist_ssl.decoding.images import BadImage, no_memory_for
+from dist_ssl.decoding.images import BadImage, OtherFormat, no_memory_for
+from dist_ssl.decoding.masks import encode_mask, read_mask
 from dist_ssl.decoding.packing import packed
 from dist_ssl.errors import UserError
 from dist_ssl.processes.workers import Workers, usable_cores
@@ -122,6 +123,15 @@ def _members(image: Image, store: ShardStore, job: _Job, place: int) -> dict[str
         # Other programs read the text file, and the manifest's digest covers the JSON.
         fields["captions"] = image.captions
         members[prefix + "txt"] = captions.as_lines(image.captions).encode()
+    if mask := image.read_mask(store) if isinstance(image, Row) else image.read_mask():
+        if job.groups:
+            raise UserError(f"{image.path} has a mask, and a group has no place for one.")
+        try:
+            # At its own size: a mask may have another resolution than its image.
+            extension, mask = encode_mask(read_mask(mask))
+        except OtherFormat as error:
+            raise UserError(f"{image.path} {error}") from None
+        members[f"mask.{extension}"] = mask
     members[prefix + "json"] = json.dumps(fields).encode()
     if image.label is not None and place == 0:
         members["cls"] = str(image.label).encode()

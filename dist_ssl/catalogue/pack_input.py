@@ -42,6 +42,10 @@ class Row(NamedTuple):
         with store.reading(self.shard) as (descriptor, table):
             return table.read_image(descriptor, self.row)
 
+    def read_mask(self, store: ShardStore) -> bytes | None:
+        with store.reading(self.shard) as (descriptor, table):
+            return table.read_mask(descriptor, self.row)
+
 
 Image = FileSample | Row
 
@@ -105,6 +109,7 @@ def shuffled(images: list[Image], *, groups: bool) -> list[list[Image]]:
 
 
 def _files(folder: ImageFolder) -> list[Image]:
+    folder.check_masks()
     return list(map(folder.image, range(len(folder))))
 
 

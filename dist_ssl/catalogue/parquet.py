@@ -20,9 +20,10 @@ import pyarrow.parquet as pq
 from dist_ssl.catalogue import captions, columns
 from dist_ssl.catalogue.captions import Captions
 from dist_ssl.catalogue.labels import of_value
-from dist_ssl.catalogue.selection import ALL, Unfit, some
+from dist_ssl.catalogue.masks import is_mask_member
+from dist_ssl.catalogue.selection import ALL, Selection, Unfit, some
 from dist_ssl.catalogue.shards import Shard
-from dist_ssl.catalogue.tars import IMAGE, JSON, LABEL, Table
+from dist_ssl.catalogue.tars import IMAGE, JSON, LABEL, MASK, Table
 from dist_ssl.decoding.images import MOST_BYTES
 from dist_ssl.storage import local
 from dist_ssl.storage.faults import FileFault
@@ -36,22 +37,24 @@ _TEXT = (pa.string(), pa.large_string(), pa.string_view())
 
 
 def unpack(source: BinaryIO, copy: Part, shard: Shard) -> Table:
-    """Write the images, and for each the label, JSON and text that `pack` would give it."""
+    """Write the images, and for each the label, JSON, text and mask that `pack` would give it."""
     with _faults():
         file = pq.ParquetFile(
             source, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
         )
     schema, rows = file.schema_arrow, file.metadata.num_rows
-    images = _image_columns(schema, shard)
+    mask = _mask_column(schema, shard.selection)
+    images = _image_columns(schema, shard, mask)
     label, path = _label_column(schema, shard.label_field), _path_column(schema)
     meaning = cache(_Labels(schema, label).meaning)
     spans: list[np.ndarray] = [np.empty((0, 3, 3), np.int64)]
+    mask_spans = [np.empty((0, 3), np.int64)]
     keys: list[str] = []
     groups: list[Any] = []
     first, text_field = 0, shard.selection.text_field
     texts = captions.fields_among(schema.names, text_field) if shard.selection.captions else []
     captioned = _Captioned()
-    for batch in _batches(file, [*images, *texts, *filter(None, (label, path))]):
+    for batch in _batches(file, [*images, *texts, *filter(None, (label, path, mask))]):
         nothing = [None] * len(batch)
         cells = batch.select(texts).to_pylist() if texts else nothing
         labels = list(map(meaning, batch[label].to_pylist() if label else nothing))
@@ -71,6 +74,9 @@ def unpack(source: BinaryIO, copy: Part, shard: Shard) -> Table:
                     )
                 ]
             spans.append(_write(copy, [(contents[n], *labels[n], paths[n]) for n in kept]))
+            if mask:
+                masks = _contents(batch[mask])[0]
+                mask_spans.append(_append(copy, [masks[n] or b"" for n in kept]))
             keys += [f"{first + n}.{name}" if len(images) > 1 else str(first + n) for n in kept]
             if shard.selection.groups:
                 by_row = len(images) > 1
@@ -81,15 +87,19 @@ def unpack(source: BinaryIO, copy: Part, shard: Shard) -> Table:
     if first != rows:
         raise FileFault(f"is damaged: it holds {first:,} rows where it says {rows:,}")
     table = np.concatenate(spans)
-    if shard.selection.captions:
+    if shard.selection.captions or mask:
         lines = captioned.lines() if texts else [b""] * len(table)
         table = np.concatenate([table, _append(copy, lines)[:, None]], axis=1)
+    if mask:
+        table = np.concatenate([table, np.concatenate(mask_spans)[:, None]], axis=1)
     if len(images) > 1:
         # Row by row, however the file was cut into batches.
         order = np.argsort([int(key.partition(".")[0]) for key in keys], kind="stable")
         keys, table = [keys[n] for n in order], table[order]
         groups = [groups[n] for n in order] if groups else []
     digested = [IMAGE, LABEL, JSON] if shard.digests_labels else [IMAGE]
+    if mask and not shard.selection.members:  # As in a tar.
+        digested.append(MASK)
     members = [name.lower() for name in images if name.lower() in shard.selection.members]
     return Table.of(keys, table, copy.length, groups, digested, members)
 
@@ -117,8 +127,16 @@ def lacks_images(path: str) -> bool:
     return False
 
 
-def _image_columns(schema: pa.Schema, shard: Shard) -> list[str]:
-    found = [it.name for it in schema if _holds_bytes(it.type)]
+def _mask_column(schema: pa.Schema, selection: Selection) -> str | None:
+    found = [field.name for field in schema if _holds_bytes(field.type)]
+    if len(found) < 2 or selection.members == ALL:
+        return None
+    free = (name for name in found if name.lower() not in selection.members)
+    return next((name for name in free if is_mask_member(name, selection.mask_field)), None)
+
+
+def _image_columns(schema: pa.Schema, shard: Shard, mask: str | None) -> list[str]:
+    found = [it.name for it in schema if _holds_bytes(it.type) and it.name != mask]
     if not found:
         raise Unfit(f"has no column of image bytes among {some(schema.names)}. {_USE_CSV}")
     members = shard.selection.members
@@ -126,7 +144,8 @@ def _image_columns(schema: pa.Schema, shard: Shard) -> list[str]:
     if not chosen and len(found) > 1 and members != ALL:
         raise Unfit(
             f"has several columns of images: {some(found)}. Say which to use, as with "
-            f"data.member={found[0]}, or take each as an image with data.member=all."
+            f"data.member={found[0]}, or take each as an image with data.member=all. If one has "
+            f"the masks, name it, as with data.mask_field={found[-1]}."
         )
     if shard.selection.groups and len(chosen or found) == 1 and not shard.is_alone:
         raise Unfit(

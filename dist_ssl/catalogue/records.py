@@ -17,13 +17,18 @@ JSON_LINES = (".jsonl", ".ndjson")
 
 def read(table: str, selection: Selection, label_field: str | None) -> Listing:
     @lru_cache(64)
-    def wanted(names: tuple[str, ...]) -> tuple[list[str], str | None]:
-        """The columns of paths, and the one that holds the label."""
+    def wanted(names: tuple[str, ...]) -> tuple[list[str], str | None, str | None]:
+        """The columns of paths, the one that holds the label, and that of masks."""
         place = columns.find_label(names, label_field)
         if place is None and label_field:
             place = columns.find(names, [label_field.partition(".")[0]])
         paths = [names[number] for number in columns.find_paths(names, selection)]
-        return paths, None if place is None else names[place]
+        of_masks = columns.find_mask(names, selection)
+        return (
+            paths,
+            None if place is None else names[place],
+            None if of_masks is None else names[of_masks],
+        )
 
     if table.lower().endswith(JSON_LINES):
         records = _json_records(table)
@@ -37,7 +42,7 @@ def read(table: str, selection: Selection, label_field: str | None) -> Listing:
     label_column = None
     with closing(records):
         for line, record in records:
-            names, column = wanted(tuple(record))
+            names, column, mask_column = wanted(tuple(record))
             if not (names or rows):
                 found = f"its fields are {some(list(record))}"
                 raise NoPaths.of(table, found, has_labels=column is not None)
@@ -54,7 +59,8 @@ def read(table: str, selection: Selection, label_field: str | None) -> Listing:
                 texts = captions.of_record(record, selection.text_field)
                 fields = captions.fields_among(list(record), selection.text_field)
                 text_columns |= dict.fromkeys(fields)
-            rows += [Row(table, line, path, label, texts) for path in found_paths or [""]]
+            mask = columns.mask_path(record[mask_column], selection) if mask_column else ""
+            rows += [Row(table, line, path, label, texts, mask) for path in found_paths or [""]]
     return Listing(rows, list(path_columns), label_column, list(text_columns))
 
 

@@ -28,11 +28,14 @@ class Selection(NamedTuple):
     # Captions are read, from `text_field` or the usual places, and are part of what the data is.
     captions: bool = False
     text_field: str | None = None
+    # Where the masks are, if not in the usual place.
+    mask_field: str | None = None
 
     @classmethod
     def of(cls, settings: Data, *, groups: bool, captions: bool = False) -> Self:
         members = tuple(sorted({name.lower().lstrip(".") for name in settings.member or []}))
-        selection = cls(members or ALL * settings.pairs, groups and settings.pairs)
+        members = members or ALL * settings.pairs
+        selection = cls(members, groups and settings.pairs, mask_field=settings.mask_field)
         if not captions:
             return selection
         if selection.groups:
@@ -67,7 +70,9 @@ class Selection(NamedTuple):
 
     def over(self, stored: "Selection") -> "Selection":
         """What the user leaves open stays as a manifest or a record has it."""
-        return self if self.members else stored._read_as(self)._replace(groups=False)
+        if self.members or self.mask_field:
+            return self
+        return stored._read_as(self)._replace(groups=False)
 
     def _read_as(self, other: "Selection") -> "Selection":
         return self._replace(

@@ -190,5 +190,5 @@ def _checked(shard: Shard, table: Table) -> Table:
     if shard.digest is not None and table.digest != shard.digest:
         raise FileFault("is damaged or has changed since it was indexed")
     if shard.content is not None and table.content(shard.selection) != shard.content:
-        raise FileFault("has other captions than when it was indexed")
+        raise FileFault("has other captions or masks than when it was indexed")
     return table

@@ -47,7 +47,7 @@ class Shard:
     # For Parquet: whether its labels are part of its digest, as a tar's always are.
     digests_labels: bool = False
     # For a folder: of more of each file than `digest` is. Releases up to 0.2.0 recorded none.
-    # For other data, if captions are read: of those.
+    # For other data: of its captions if those are read, and else of its masks if it has any.
     content: str | None = None
 
     def select(self, selection: Selection) -> None:

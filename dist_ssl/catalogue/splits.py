@@ -2,11 +2,11 @@
 
 import os
 import re
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 from dist_ssl.catalogue.dataset import shared_length
 from dist_ssl.catalogue.folders import ImageFolder
+from dist_ssl.catalogue.masks import IMAGE_FOLDERS, MASK_FOLDERS, sub_folders
 from dist_ssl.catalogue.selection import some
 from dist_ssl.errors import UserError
 
@@ -15,8 +15,6 @@ _SPLITS = {
     **dict.fromkeys(("val", "valid", "validation", "dev"), "validation"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
-_IMAGES = {"image", "images", "img", "imgs"}
-_MASKS = {"mask", "masks", "label", "labels", "annotation", "annotations"}
 
 
 class Mixed(UserError):
@@ -55,7 +53,7 @@ def check_shards(source: str, locations: Sequence[str]) -> None:
 
 
 def check_folder(images: ImageFolder) -> None:
-    for parent, names in _sub_folders(images.folders).items():
+    for parent, names in sub_folders(images.folders).items():
         place = os.path.join(images.root, parent).rstrip("/")
         if splits := splits_among(names):
             first = next((name for name in splits if split_of(name) == "train"), splits[0])
@@ -63,19 +61,10 @@ def check_folder(images: ImageFolder) -> None:
                 f"{place} holds the splits {some(splits)}, not classes. Name one, as in "
                 f"{place}/{first}. To use several together, list each."
             )
-        photos, masks = ([it for it in names if it.lower() in kind] for kind in (_IMAGES, _MASKS))
+        photos = [name for name in names if name.lower() in IMAGE_FOLDERS]
+        masks = [name for name in names if name.lower() in MASK_FOLDERS]
         if photos and masks:
             raise Mixed(
                 f"{place} holds {masks[0]} beside its images, which would be taken as images too. "
-                f"Name {place}/{photos[0]}. To use both, list each."
+                f"Name {place}/{photos[0]}, or set data.mask_field={masks[0]}."
             )
-
-
-def _sub_folders(folders: Iterable[str]) -> dict[str, list[str]]:
-    """By the folder that holds them, from the top down."""
-    children = defaultdict(set)
-    for folder in folders:
-        while folder:
-            folder, _, name = folder.rpartition("/")
-            children[folder].add(name)
-    return {parent: sorted(children[parent]) for parent in sorted(children)}

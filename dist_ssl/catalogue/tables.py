@@ -8,7 +8,7 @@ from unicodedata import normalize
 
 import numpy as np
 
-from dist_ssl.catalogue import captions, columns, csv_files, records
+from dist_ssl.catalogue import captions, columns, csv_files, masks, records
 from dist_ssl.catalogue.columns import Listing, NoPaths, Row
 from dist_ssl.catalogue.folders import ImageFolder, as_text, class_folder, list_files
 from dist_ssl.catalogue.labels import Label
@@ -45,17 +45,40 @@ def read_folder(root: str, selection: Selection, label_field: str | None) -> Ima
                 raise
             say(f"Passing over a table. {error}")
     if not listings:
-        images = ImageFolder.of(root, paths).beside(others)
+        images = _of_files(root, paths, others, selection)
         return images.with_captions_beside(selection.text_field) if selection.captions else images
     covered = tuple(_prefix(table, root) for table in listings)
     free = [path for path in paths if not path.startswith(covered)]
     images = _images(root, listings, selection, free, folders_are_classes=not label_field)
     listed = {images.paths[row] for row in range(len(images))}
+    if images.masks:
+        listed |= {images.masks.paths[row] for row in range(len(images))}
     if unlisted := [path for path in paths if as_text(path) not in listed]:
         say(
             f"Left out {len(unlisted):,} images that {some(list(listings))} does not list: "
             f"{some(unlisted)}."
         )
+    return images
+
+
+def _of_files(root: str, paths: list[str], others: list[str], selection: Selection) -> ImageFolder:
+    """A folder with no table. Where it has masks, they are not images."""
+    if selection.is_former:
+        return ImageFolder.of(root, paths).beside(others)
+    try:
+        pairs = masks.pair_in_folder(paths, selection.mask_field)
+    except Unfit as words:
+        raise UserError(f"{root} {words}") from None
+    if pairs:
+        classes = [class_folder(masks.without_images_folder(path)) for path in pairs.images]
+        unused = set(paths).difference(*pairs)
+        images = ImageFolder.of(root, pairs.images, classes).beside([*others, *sorted(unused)])
+        return images.with_masks(pairs.masks, pairs.strays)
+    images = ImageFolder.of(root, paths).beside(others)
+    if folder := masks.folder_of_masks(root, selection.mask_field):
+        prefix = os.path.join(os.path.relpath(folder, root), "")
+        names = [prefix + name for name in list_files(folder, selection)[0]]
+        return images.with_masks(*masks.pair_up(paths, names, "", prefix)[1:])
     return images
 
 
@@ -90,11 +113,13 @@ def _images(
     rows = [Row("", -number, path, None) for number, path in enumerate(unlabelled)]
     for table, listing in listings.items():
         folder = os.path.dirname(table)
-        rows += [
-            Row(table, row.line, _relative(row.path, folder, root), row.label, row.captions)
-            for row in listing.rows
-        ]
+        for row in listing.rows:
+            path, mask = _relative(row.path, folder, root), row.mask
+            mask = mask and _relative(mask, folder, root)
+            rows.append(Row(table, row.line, path, row.label, row.captions, mask))
+    named_masks = {row.mask for row in rows if row.mask}
     rows = _one_for_each_file(rows)
+    strays = sorted(named_masks.difference(row.mask for row in rows))
     label_column = next(filter(None, (each.label_column for each in listings.values())), None)
     labels: list[Label | None] = [row.label for row in rows]
     if folders_are_classes and not label_column:
@@ -102,6 +127,7 @@ def _images(
     elif any(isinstance(label, str) for label in labels):
         labels = [None if label is None else str(label) for label in labels]
     images = ImageFolder.of(root, [row.path for row in rows], labels)
+    images = images.with_masks([row.mask for row in rows], strays)
     lost = (rows[number] for number in np.flatnonzero(images.files[:, 0] < 0))
     if missing := sorted(row[:3] for row in lost if row.table):
         table = missing[0][0]
@@ -150,7 +176,7 @@ def _one_for_each_file(rows: list[Row]) -> list[Row]:
 
 
 def _merged(rows: list[Row]) -> Row:
-    """Rows that name one file give it one label, and all their captions."""
+    """Rows that name one file give it one label, and all their captions. Two masks give none."""
     if len(rows) == 1:
         return rows[0]
     first, *others = [row for row in rows if row.label is not None] or rows[-1:]
@@ -161,4 +187,6 @@ def _merged(rows: list[Row]) -> Row:
                 f"{first.table} gives {row.path} two labels: {first.label} (line {first.line}) "
                 f"and {row.label} (line {row.line}{of_other}). Keep one of those rows."
             )
-    return first._replace(captions=captions.joined(row.captions for row in rows))
+    named = {row.mask for row in rows if row.mask}
+    texts = captions.joined(row.captions for row in rows)
+    return first._replace(captions=texts, mask=named.pop() if len(named) == 1 else "")

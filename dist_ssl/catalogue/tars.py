@@ -17,13 +17,20 @@ from typing import BinaryIO, Self
 import numpy as np
 
 from dist_ssl.catalogue import captions
-from dist_ssl.catalogue.members import KeyOf, choose, stem_of, used_members
+from dist_ssl.catalogue.members import (
+    KeyOf,
+    accompanying_arrays,
+    choose,
+    masks_among,
+    stem_of,
+    used_members,
+)
 from dist_ssl.catalogue.selection import Selection
 from dist_ssl.decoding.images import MOST_BYTES, BadImage, check_size, is_image_name
 from dist_ssl.files import digest_of
 from dist_ssl.storage.faults import FileFault
 
-IMAGE, LABEL, JSON, TEXT = range(4)
+IMAGE, LABEL, JSON, TEXT, MASK = range(5)
 _PARTS = {".cls": LABEL, ".json": JSON}
 _ABSENT = (0, -1, 0)
 _LONGEST_EMPTY_TAR = 2**20
@@ -61,7 +68,8 @@ def grouped(groups: Sequence[Hashable]) -> tuple[np.ndarray, np.ndarray]:
 class Table:
     """`spans` is `(images, 3, 3)`: for image, label and JSON, the offset, size and CRC-32.
 
-    If captions were asked for, their text is a fourth part, which `digest` does not cover.
+    If captions were asked for, their text is a fourth part, which `digest` does not cover. If any
+    sample has a mask, that is a fifth.
     `starts` is empty if each image is a sample, and else as `grouped` gives it.
     """
 
@@ -92,7 +100,7 @@ class Table:
         digest = hashlib.sha256(names.text.tobytes())
         for numbers in (spans[:, list(digested), 1:], starts):
             digest.update(numbers.astype("<i8").tobytes())
-        of_texts = hashlib.sha256(spans[:, TEXT:, 1:].astype("<i8").tobytes()).hexdigest()
+        of_texts = _digest_of_part(spans, TEXT)
         return cls(names, spans, starts, digest.hexdigest()[:24], size, tuple(members), of_texts)
 
     def __len__(self) -> int:
@@ -100,7 +108,13 @@ class Table:
 
     def content(self, selection: Selection) -> str | None:
         """`Shard.content`."""
-        return digest_of([self.text_digest, selection.text_field]) if selection.captions else None
+        if selection.captions:
+            return digest_of([self.text_digest, selection.text_field])
+        return _digest_of_part(self.spans, MASK)[:24] if self.has_masks else None
+
+    @property
+    def has_masks(self) -> bool:
+        return self.spans.shape[1] > MASK
 
     def rows(self, sample: int) -> range:
         if len(self.starts):
@@ -122,6 +136,9 @@ class Table:
         if content is None:
             raise BadImage("it is a link or a sparse file, with no bytes of its own in the shard")
         return content
+
+    def read_mask(self, descriptor: int, row: int) -> bytes | None:
+        return (self.read(descriptor, row, MASK) or None) if self.has_masks else None
 
     def read_captions(self, descriptor: int, row: int, text_field: str | None) -> captions.Captions:
         def small(part: int) -> bytes | None:
@@ -155,6 +172,10 @@ class Table:
         return cls(keys, arrays["spans"], arrays["starts"], digest, size, members, of_texts)
 
 
+def _digest_of_part(spans: np.ndarray, part: int) -> str:
+    return hashlib.sha256(spans[:, part : part + 1, 1:].astype("<i8").tobytes()).hexdigest()
+
+
 def scan(
     file: BinaryIO, beat: Callable[[], None] = lambda: None, selection: Selection | None = None
 ) -> Table:
@@ -171,13 +192,22 @@ def scan(
         else:
             found.append((name, span))
     described = {stem for stem, part in companions if part != TEXT}
-    counts, key_of = choose([name for name, _ in found], described, selection)
+    names = [name for name, _ in found]
+    counts, key_of = choose(names, described, selection)
     images = [(stem_of(name), span) for name, span in compress(found, counts)]
-    wanted = (LABEL, JSON, TEXT) if selection.captions else (LABEL, JSON)
-    keys, spans = _pair_up(images, companions, key_of, wanted)
+    masks = masks_among(names, key_of, selection)
+    for (name, span), is_image in zip(found, counts, strict=True):
+        if name in masks and not is_image:
+            companions[masks[name], MASK].append(span)
+    last = MASK if masks else TEXT if selection.captions else JSON
+    keys, spans = _pair_up(images, companions, key_of, range(LABEL, last + 1))
+    digested = [IMAGE, LABEL, JSON]
+    # In the other cases, stored runs and manifests hold a digest that leaves the masks out.
+    if masks and not (selection.members or accompanying_arrays(names)):
+        digested.append(MASK)
     groups = [key_of(stem) for stem, _ in images] if selection.groups else []
-    members = used_members((name for name, _ in compress(found, counts)), key_of, selection)
-    return Table.of(keys, spans, file.seek(0, os.SEEK_END), groups, members=members)
+    members = used_members(compress(names, counts), key_of, selection)
+    return Table.of(keys, spans, file.seek(0, os.SEEK_END), groups, digested, members)
 
 
 def check_start(start: bytes) -> None:
@@ -253,8 +283,8 @@ def _pair_up(
             found = companions.get((stem, part)) or companions.get((key, part)) or [_ABSENT]
             if len(found) not in (1, stems[stem]):
                 raise FileFault(
-                    f"has {stems[stem]} images and {len(found)} label, text or JSON files under "
-                    f"the name {stem}, so it is unclear which belong together"
+                    f"has {stems[stem]} images and {len(found)} label, mask, text or JSON files "
+                    f"under the name {stem}, so it is unclear which belong together"
                 )
             spans.append(found[seen[stem] % len(found)])
         seen[stem] += 1

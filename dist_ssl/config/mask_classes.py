@@ -43,20 +43,23 @@ class MaskClasses:
     # Each code that a mask may hold, ascending, and its class's number or UNLABELLED.
     codes: tuple[int, ...]
     numbers: tuple[int, ...]
+    # Whether a mask with a palette counts by its colours, and not by their places in it.
+    by_colour: bool = False
 
     @classmethod
-    def of(cls, meanings: dict[int, str | None]) -> Self:
+    def of(cls, meanings: dict[int, str | None], *, by_colour: bool = False) -> Self:
         """Codes with one name are one class. None is unlabelled, and so is 255 unless named."""
         named = dict(sorted(({NO_DATA: None, UNLABELLED: None} | meanings).items()))
         names = tuple(dict.fromkeys(name for name in named.values() if name is not None))
         numbers = (UNLABELLED if name is None else names.index(name) for name in named.values())
-        return cls(names, tuple(named), tuple(numbers))
+        return cls(names, tuple(named), tuple(numbers), by_colour)
 
     @classmethod
     def of_setting(cls, setting: Setting) -> Self:
         if isinstance(setting, list):
             return cls.of(dict(enumerate(setting)))
-        return cls.of({code_of(key): name for key, name in setting.items()})
+        by_colour = any(key.startswith("#") for key in setting)
+        return cls.of({code_of(key): name for key, name in setting.items()}, by_colour=by_colour)
 
     @classmethod
     def of_values(cls, found: Collection[int]) -> Self:
@@ -72,22 +75,24 @@ class MaskClasses:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        return cls(tuple(fields["names"]), tuple(fields["codes"]), tuple(fields["numbers"]))
+        names, codes, numbers = (tuple(fields[key]) for key in ("names", "codes", "numbers"))
+        return cls(names, codes, numbers, fields["by_colour"])
 
     def saved(self) -> dict[str, Any]:
-        return {"names": list(self.names), "codes": list(self.codes), "numbers": list(self.numbers)}
+        lists = {key: list(getattr(self, key)) for key in ("names", "codes", "numbers")}
+        return {**lists, "by_colour": self.by_colour}
 
     def __len__(self) -> int:
         return len(self.names)
 
     @cached_property
-    def has_colours(self) -> bool:
-        return self.codes[-1] >= COLOUR
+    def stored_codes(self) -> list[int]:
+        """The first code of each class."""
+        return [self.codes[self.numbers.index(number)] for number in range(len(self))]
 
     def stored(self, numbers: np.ndarray) -> np.ndarray:
         """Class numbers to the codes of the user's own masks, as uint8 where they fit."""
-        codes = np.array([self.codes[self.numbers.index(number)] for number in range(len(self))])
-        return codes.astype(np.min_scalar_type(codes.max()))[numbers]
+        return np.array(self.stored_codes, np.min_scalar_type(max(self.stored_codes)))[numbers]
 
 
 def _checked(setting: Setting) -> Setting:

@@ -24,6 +24,7 @@ from dist_ssl.config.fields import (
     ValueRange,
     Whole,
 )
+from dist_ssl.config.mask_classes import MaskClassesSetting
 from dist_ssl.config.methods import MethodSettings
 from dist_ssl.redaction import redact_tree
 
@@ -39,6 +40,10 @@ class Data(Section):
     """For `supcon` and `pairs`: the column or JSON field of labels, if it is not the usual one."""
     text_field: str | None = None
     """The column, JSON field or file ending (`.caption`) of captions, if not the usual one."""
+    mask_field: str | None = None
+    """The folder, column or tar member (`seg.png`) of masks, if not the usual one."""
+    mask_classes: MaskClassesSetting | None = None
+    """The masks' class names from 0, or `{value or colour: name}`; null finds their values."""
     pairs: bool = False
     """The two main views come from two different images of a sample."""
     bands: Annotated[list[Whole], Field(min_length=1, max_length=512)] | None = None
@@ -216,7 +221,7 @@ class Checkpoint(Section):
 
 class Eval(Section):
     train: Sources | None = None
-    """Labelled data for the kNN bank and the probe, in any form of `data.train`."""
+    """Data with labels or masks, for the kNN bank and the probes, in any form of `data.train`."""
     test: Sources | None = None
     """Labelled data that is scored. For a model with a text tower, it may have captions instead."""
     label_field: str | None = None
@@ -229,8 +234,8 @@ class Eval(Section):
     """Also before the first step and after the last. 0 or null turns evaluation off."""
     k: Count | None = None
     """Neighbours that vote; null is the root of the bank's size, at most a mean class and 200."""
-    fit: Literal["crop", "pad"] = "crop"
-    """`pad` keeps the whole image instead of its centre."""
+    fit: Literal["crop", "pad", "stretch"] = "crop"
+    """`pad` and `stretch` keep the whole image instead of its centre. Masks always stretch."""
     batch_size: Count = 128
     """Images per backbone pass on each rank."""
     probe_epochs: Annotated[Count, Field(le=10**6)] = 30

@@ -25,6 +25,7 @@ from dist_ssl.processes.background import finished
 from dist_ssl.trained.opening import centre_crop
 from dist_ssl.trained.text import TextEncoder
 from dist_ssl.views.colour import Normalise
+from dist_ssl.views.geometry import Cutter
 
 # Reading features back makes the host wait for a GPU, so it is done for many batches together.
 _BATCHES_TO_A_READ = {"cpu": 1, "cuda": 16}
@@ -38,6 +39,56 @@ def readable_blocks(dataset: Dataset, size: int) -> list[range]:
         blocks += [range(first, min(first + size, stop)) for first in range(start, stop, size)]
         start = int(dataset.starts[min(number + 1, len(dataset.shards))])
     return blocks
+
+
+def own_blocks(dataset: Dataset, size: int, world: World) -> list[range]:
+    """This rank's part of `readable_blocks`."""
+    blocks = readable_blocks(dataset, size)
+    return [blocks[number] for number in world.share(len(blocks))]
+
+
+def read_batches(
+    dataset: Dataset,
+    own: Sequence[np.ndarray | range],
+    cutter: Cutter,
+    config: Config,
+    world: World,
+    label: str,
+    *,
+    describe: bool = True,
+    wrap: Wrap = as_array,
+) -> Generator[Batch, None, None]:
+    """Load this rank's runs of indices. A collective: all ranks must run it to its end."""
+    plans = (Plan(np.asarray(it, np.int64), np.zeros((len(it), 1))) for it in own)
+
+    def wanted(turn: int) -> list[int]:
+        now = np.unique(dataset.shard_numbers(np.asarray(own[turn], np.int64))).tolist()
+        # Ranges go through the data in order, so they come to the next shard.
+        goes_on = isinstance(own[-1], range) and dataset.starts[now[-1] + 1] < own[-1].stop
+        return [*now, now[-1] + 1] if goes_on else now
+
+    share = max(map(len, own), default=1) or 1
+    with (
+        open_loader(
+            dataset,
+            Demand(plans, share, wanted, total=sum(map(len, own))),
+            cutter,
+            config.data,
+            Node(world.local_size, world.device.type == "cuda", world.on_each),
+            describe=describe,
+            label_field=config.eval.label_field,
+            wrap=wrap,
+        ) as loader,
+        progress(label, len(own)) as advance,
+    ):
+        for turn in range(max(world.gather(len(own)))):
+            if turn >= len(own):
+                world.wait_for(finished(None))
+                continue
+            check = partial(loader.check_alive, config.train.timeout)
+            yield world.wait_for(loader.next(), check=check)
+            advance()
+    world.vote()  # For a fault in the work on the last batch.
 
 
 class Block(NamedTuple):
@@ -91,38 +142,10 @@ class Extractor:
         describe: bool = True,
         wrap: Wrap = as_array,
     ) -> Generator[Batch, None, None]:
-        """Load this rank's runs of indices. A collective: all ranks must run it to its end."""
-        world, config = self.world, self.config
-        plans = (Plan(np.asarray(it, np.int64), np.zeros((len(it), 1))) for it in own)
-
-        def wanted(turn: int) -> list[int]:
-            now = np.unique(dataset.shard_numbers(np.asarray(own[turn], np.int64))).tolist()
-            # Ranges go through the data in order, so they come to the next shard.
-            goes_on = isinstance(own[-1], range) and dataset.starts[now[-1] + 1] < own[-1].stop
-            return [*now, now[-1] + 1] if goes_on else now
-
-        share = max(map(len, own), default=1) or 1
-        with (
-            open_loader(
-                dataset,
-                Demand(plans, share, wanted, total=sum(map(len, own))),
-                self.cutter,
-                config.data,
-                Node(world.local_size, self.hardware.is_cuda, world.on_each),
-                describe=describe,
-                label_field=config.eval.label_field,
-                wrap=wrap,
-            ) as loader,
-            progress(label, len(own)) as advance,
-        ):
-            for turn in range(max(world.gather(len(own)))):
-                if turn >= len(own):
-                    world.wait_for(finished(None))
-                    continue
-                check = partial(loader.check_alive, config.train.timeout)
-                yield world.wait_for(loader.next(), check=check)
-                advance()
-        world.vote()  # For a fault in the work on the last batch.
+        """As `read_batches`, with this model's view of each image."""
+        return read_batches(
+            dataset, own, self.cutter, self.config, self.world, label, describe=describe, wrap=wrap
+        )
 
     def blocks(
         self, dataset: Dataset, own: list[range], label: str, *, fingerprints: bool = False

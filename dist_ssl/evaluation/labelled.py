@@ -18,7 +18,7 @@ from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
 from dist_ssl.evaluation import holdout, leaks
 from dist_ssl.evaluation.classes import Labels, Unscorable, check_bank, match_classes
-from dist_ssl.evaluation.features import Extractor, readable_blocks
+from dist_ssl.evaluation.features import Extractor, own_blocks
 
 _SETS = ("train", "test")
 _ROWS_AT_ONCE = 8192
@@ -94,6 +94,7 @@ def open_set(
         whole_names=True,
         label_field=config.eval.label_field,
         digests_labels=identifies,
+        digests_masks=identifies,
         captions=captions,
         identifies=identifies,
         one_split=True,
@@ -220,8 +221,7 @@ def _extract(
 ) -> tuple[Tensor, list[Label], np.ndarray]:
     """Features, labels and fingerprints of this rank's labelled images."""
     world = extractor.world
-    runs = readable_blocks(dataset, extractor.config.eval.batch_size)
-    own = [runs[number] for number in world.share(len(runs))]
+    own = own_blocks(dataset, extractor.config.eval.batch_size, world)
     features = torch.empty(sum(map(len, own)), extractor.width, dtype=extractor.dtype)
     fingerprints = np.empty(len(features), np.int64)
     labels: list[Label] = []

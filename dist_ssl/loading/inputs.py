@@ -17,7 +17,7 @@ def check_members(sets: Sequence[Dataset], settings: Data, origin: str) -> None:
     unused = set(Selection.of(settings, groups=False).members) - set(ALL)
     for dataset in sets:
         unused -= {name for folder in dataset.folders.values() for name in folder.members}
-        tables = _tables(dataset, settings)
+        tables = some_tables(dataset, settings)
         while unused and (table := next(tables, None)) is not None:
             unused -= set(table.members)
     if unused:
@@ -30,7 +30,7 @@ def check_members(sets: Sequence[Dataset], settings: Data, origin: str) -> None:
 def check_groups(dataset: Dataset, settings: Data) -> None:
     if any(len(folder) < len(folder.files) for folder in dataset.folders.values()):
         return
-    if not any(len(table) < len(table.spans) for table in _tables(dataset, settings)):
+    if not any(len(table) < len(table.spans) for table in some_tables(dataset, settings)):
         raise UserError(
             "data.pairs is true, and no sample has two images to pair. A group is a sub-folder, "
             "the rows of one label, or the images of one key in a tar. Give such data, or set "
@@ -46,7 +46,7 @@ def check_field(sets: Sequence[Dataset], settings: Data, label_field: str, setti
         )
 
 
-def _tables(dataset: Dataset, settings: Data) -> Iterator[Table]:
+def some_tables(dataset: Dataset, settings: Data) -> Iterator[Table]:
     """Of a few shards from all over the data. Each is fetched only when it is asked for."""
     if isinstance(dataset, OwnData) or not len(first := first_shard(dataset)):
         return

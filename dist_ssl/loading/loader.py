@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from dist_ssl.catalogue.dataset import Dataset, Sample
+from dist_ssl.config.mask_classes import UNLABELLED
 from dist_ssl.errors import Failure, UserError
 from dist_ssl.loading.own_data import OwnData
 from dist_ssl.loading.pulse import SECONDS_TO_END, Closed, Pulse
@@ -91,6 +92,14 @@ class Batch:
         if (np.diff(rows) == 1).all():
             return self.pixels[view][rows[0] : rows[-1] + 1]
         return self.pixels[view][rows.copy()]
+
+    def masks_at(self, view: int, places: np.ndarray) -> np.ndarray:
+        """`(n, S, S)` uint8 class numbers that go with `views_at`, from `CropsWithMasks`."""
+        masks = np.full((len(places), *self.pixels[view].shape[1:3]), UNLABELLED, np.uint8)
+        for row, place in enumerate(places):
+            if (of_views := self.abouts[place].mask) is not None:
+                masks[row] = of_views[view]
+        return masks
 
     def first(self, count: int) -> "Batch":
         """Those samples alone, with their pixels in their own order."""

@@ -2,11 +2,13 @@
 
 import hashlib
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from dist_ssl.catalogue.captions import of_value
 from dist_ssl.catalogue.dataset import Dataset
@@ -15,6 +17,7 @@ from dist_ssl.catalogue.shards import Shard
 from dist_ssl.console import say
 from dist_ssl.decoding.given import open_given
 from dist_ssl.decoding.images import BadImage, no_memory_for
+from dist_ssl.decoding.masks import Mask, read_mask
 from dist_ssl.errors import UserError
 from dist_ssl.files import digest_of
 from dist_ssl.randomness import mix
@@ -35,10 +38,11 @@ class OwnSample(NamedTuple):
 class OwnData(Dataset):
     """The user's `items` as one shard. Making one reads a few of them.
 
-    With `captions`, an item's second part is its caption, or a list of them.
+    With `captions`, an item's second part is its caption, or a list of them. With `masks`, its
+    masks are part of what the data is.
     """
 
-    def __init__(self, items: Any, *, captions: bool = False) -> None:
+    def __init__(self, items: Any, *, captions: bool = False, masks: bool = False) -> None:
         if isinstance(items, str | bytes | Mapping) or not (
             hasattr(items, "__len__") and hasattr(items, "__getitem__")
         ):
@@ -51,13 +55,17 @@ class OwnData(Dataset):
             count = call_seeded("len(dataset)", len, items, 0)
             if not count:
                 raise UserError("dataset is empty.")
-            digest = _digest(items, count, captions)
+            digest = _digest(items, count, partial(_probe, captions=captions, masks=masks))
         selection = Selection(captions=captions)
         super().__init__([Shard(LOCATION, "dataset", count, digest=digest, selection=selection)])
         self.items = items
 
     def samples(self, indices: np.ndarray) -> list[Any]:
         return list(map(OwnSample, indices.tolist()))
+
+    def has_masks(self) -> bool:
+        with kept_generators():
+            return any(_is_mask(get_item(self.items, at, 0)[1]) for at in _probed(len(self)))
 
 
 def get_item(items: Any, sample: OwnSample, seed: int) -> tuple[Any, Any]:
@@ -72,20 +80,39 @@ def get_item(items: Any, sample: OwnSample, seed: int) -> tuple[Any, Any]:
     return item[0], item[1] if len(item) == 2 else None
 
 
+def own_mask(label: Any) -> Mask | None:
+    """An item's second part is a mask if it is a Pillow image, or an array or tensor of rows."""
+    if not _is_mask(label):
+        return None
+    return read_mask(label if isinstance(label, Image.Image) else np.asarray(label).squeeze())
+
+
+def _is_mask(label: Any) -> bool:
+    return (
+        isinstance(label, Image.Image) or sum(side > 1 for side in getattr(label, "shape", ())) > 1
+    )
+
+
 def plain_label(label: Any, sample: OwnSample) -> int | str | None:
     if label is None or isinstance(label, str):
         return label
+    if _is_mask(label):
+        return None
     with suppress(TypeError):
         return operator.index(label)
     raise UserError(
         f"The label of {sample.name} is a {type(label).__name__}. It must be one whole number, "
-        "a name or None."
+        "a name, a mask or None."
     )
 
 
-def _digest(items: Any, count: int, captions: bool) -> str:
-    numbers = np.unique(np.arange(_PROBES) * (count - 1) // (_PROBES - 1)).tolist()
-    first, again = ([_probe(items, OwnSample(it), captions) for it in numbers] for _ in range(2))
+def _probed(count: int) -> list[OwnSample]:
+    numbers = np.unique(np.arange(_PROBES) * (count - 1) // (_PROBES - 1))
+    return list(map(OwnSample, numbers.tolist()))
+
+
+def _digest(items: Any, count: int, probe: Callable[[Any, OwnSample], list[Any]]) -> str:
+    first, again = ([probe(items, sample) for sample in _probed(count)] for _ in range(2))
     if first == again:
         return digest_of([count, first])
     # Such content would make every resume look like other data.
@@ -97,7 +124,7 @@ def _digest(items: Any, count: int, captions: bool) -> str:
     return digest_of([count])
 
 
-def _probe(items: Any, sample: OwnSample, captions: bool) -> list[Any]:
+def _probe(items: Any, sample: OwnSample, *, captions: bool, masks: bool) -> list[Any]:
     try:
         image, label = get_item(items, sample, int(mix(sample.number)[0]))
         photo = open_given(image, sample.name, former=True)  # Stored runs hold this digest.
@@ -108,6 +135,8 @@ def _probe(items: Any, sample: OwnSample, captions: bool) -> list[Any]:
         raise no_memory_for(sample.name) from None
     content = hashlib.sha256(np.ascontiguousarray(pixels).data).hexdigest()
     found: list[Any] = [pixels.shape, content]
+    if _is_mask(label):
+        return [*found, hashlib.sha256(np.asarray(label).tobytes()).hexdigest()] if masks else found
     # Labels of other kinds matter only to a method that asks for them.
     with suppress(UserError):
         found.append(of_value(label) if captions else plain_label(label, sample))

@@ -17,10 +17,12 @@ from dist_ssl.catalogue.folders import FileGroup, FileSample
 from dist_ssl.catalogue.shard_store import ShardStore
 from dist_ssl.decoding.given import open_given
 from dist_ssl.decoding.images import BadImage, OtherFormat, Photo, no_memory_for
+from dist_ssl.decoding.masks import Mask, read_mask
 from dist_ssl.errors import UserError
-from dist_ssl.loading.own_data import OwnSample, get_item, plain_label
+from dist_ssl.loading.own_data import OwnSample, get_item, own_mask, plain_label
 from dist_ssl.randomness import Purpose, mix, uniforms
-from dist_ssl.views.geometry import Cutter, NoViews, RandomCrops, Source
+from dist_ssl.views.geometry import CentreCrop, Cutter, NoViews, RandomCrops, Source
+from dist_ssl.views.masks import MaskCutter
 from dist_ssl.views.user_code import kept_generators
 
 
@@ -37,14 +39,18 @@ class About(NamedTuple):
     is_former: bool = False
     # All of the sample's, sorted.
     captions: tuple[str, ...] = ()
+    # What a `MaskCutter` makes of its mask. None if it has none.
+    mask: Any = None
+    # The image's own width and height, if it was cut for evaluation.
+    size: tuple[int, int] | None = None
 
     @property
     def meaning(self) -> labels.Label | None:
         return self.label if self.class_name is None else self.class_name
 
 
-# An image's description, and a way to open it that takes `Photo`'s `former`.
-_Image = tuple[About, Callable[[bool], Source]]
+# An image's description, a way to open it that takes `Photo`'s `former`, and one to open its mask.
+_Image = tuple[About, Callable[[bool], Source], Callable[[], Mask | None]]
 # Takes a sample's place in the block, and its image or its pair of them.
 _Cut = Callable[[int, list[_Image]], None]
 
@@ -75,15 +81,19 @@ class Reader:
         def cut(place: int, images: list[_Image]) -> None:
             beat()
             abouts[place] = images[0][0]
-            for turn, (about, source) in enumerate(images):
+            for turn, (about, open_image, open_mask) in enumerate(images):
                 # The images of a pair take turns at the views.
                 only = range(turn, len(pixels), len(images))
                 try:
                     if self.captions and not about.captions:
                         raise BadImage("its caption is missing, empty, over 1 MB or not UTF-8")
-                    if isinstance(cutter, NoViews):
-                        return
-                    views = cutter.cut(source(former), draws[place], only)
+                    source: Any = None if isinstance(cutter, NoViews) else open_image(former)
+                    views = cutter.cut(source, draws[place], only)
+                    if isinstance(cutter, CentreCrop):
+                        abouts[place] = about = about._replace(size=source.size)
+                    if isinstance(cutter, MaskCutter) and (mask := open_mask()):
+                        cut_mask = cutter.cut_mask(mask, source, draws[place])
+                        abouts[place] = about._replace(mask=cut_mask)
                 except BadImage as reason:
                     fault = f"{name_of(samples[place], about)}: {reason}"
                     abouts[place] = about._replace(fault=fault)
@@ -115,7 +125,7 @@ class Reader:
                 about = about._replace(captions=captions.of_value(label))
             elif self.describe:
                 about = self._with_label(about, plain_label(label, it))
-            cut(place, [(about, partial(open_given, image, it.name))])
+            cut(place, [(about, partial(open_given, image, it.name), partial(own_mask, label))])
 
     def _read_stored(self, samples: Sequence[Sample], seeds: np.ndarray, cut: _Cut) -> None:
         draws = uniforms(seeds, Purpose.SAMPLE_ORDER, min(2, len(self.cutter.sizes)) or 1).tolist()
@@ -141,7 +151,11 @@ class Reader:
         if self.captions:
             text_field = sample.shard.selection.text_field
             about = about._replace(captions=table.read_captions(descriptor, row, text_field))
-        return about, lambda former: Photo(table.read_image(descriptor, row), former)
+        return (
+            about,
+            lambda former: Photo(table.read_image(descriptor, row), former),
+            lambda: _mask(table.read_mask(descriptor, row)),
+        )
 
     def _about(self, sample: TarSample, row: int, descriptor: int, table: tars.Table) -> About:
         about = About(table.keys[row])
@@ -191,7 +205,11 @@ def pick(rows: range, draws: list[float]) -> Sequence[int]:
 
 def _file(it: FileSample) -> _Image:
     about = About(it.key, it.path, it.label, it.class_name, captions=it.captions)
-    return about, lambda former: Photo(it.read(), former)
+    return about, lambda former: Photo(it.read(), former), lambda: _mask(it.read_mask())
+
+
+def _mask(content: bytes | None) -> Mask | None:
+    return None if content is None else read_mask(content)
 
 
 def name_of(sample: Sample | OwnSample, about: About) -> str:

@@ -61,9 +61,33 @@ def token_reader(module: nn.Module, *, hides_patches: bool) -> Reader:
     if is_chain and any(isinstance(it, nn.AdaptiveAvgPool2d) for it in module.children()):
         return _of_chain
     raise UserError(
-        "This method needs features for each patch. Give model.backbone the methods "
+        "This needs features for each patch. Give model.backbone the methods "
         "forward_features and forward_head, as timm's models have."
     )
+
+
+def with_patches(backbone: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
+    """`(N, C, S, S)` to `(N, D)` features, and the `(N, side, side, D')` grid of patch features.
+
+    A two-tower model's patches are those of its image tower, before the projection.
+    """
+    is_projected = [name for name, _ in backbone.named_children()] == ["tower", "projection"]
+    tower, projection = backbone.children() if is_projected else (backbone, nn.Identity())
+    pooled, tokens = token_reader(tower, hides_patches=False)(tower, images, None, None)
+    assert tokens is not None
+    return projection(pooled), as_grid(tokens)
+
+
+def patch_grid(backbone: nn.Module, images: Tensor) -> Tensor:
+    return with_patches(backbone, images)[1]
+
+
+def as_grid(tokens: Tensor) -> Tensor:
+    """`(N, P, D)` of square images to `(N, side, side, D)`."""
+    side = math.isqrt(tokens.shape[1])
+    if side**2 != tokens.shape[1]:
+        raise UserError(f"The backbone gives {tokens.shape[1]} patches, which are no square grid.")
+    return tokens.unflatten(1, (side, side))
 
 
 def pooled_only(module: nn.Module, images: Tensor, *_: Any) -> Features:

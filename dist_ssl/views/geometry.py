@@ -102,7 +102,10 @@ def _resize_deep(image: np.ndarray, crops: list[_Crop]) -> list[np.ndarray]:
     ]
 
 
-def _turn(view: np.ndarray, quarters: int) -> np.ndarray:
+def turned(view: np.ndarray, upside_down: bool, quarters: int) -> np.ndarray:
+    view = view[::-1] if upside_down else view
+    if not quarters:
+        return view
     # numpy moves a pixel much faster as one item than as several.
     pixels = np.ascontiguousarray(view).view(f"V{view.shape[2] * view.itemsize}")
     return np.rot90(pixels, quarters).copy().view(view.dtype)
@@ -163,8 +166,7 @@ class RandomCrops:
 
     def _finish(self, view: np.ndarray, draws: _Draws) -> np.ndarray:
         _, _, upside_down, quarters, seed = draws
-        view = view[::-1] if upside_down else view
-        view = _turn(view, quarters) if quarters else view
+        view = turned(view, upside_down, quarters)
         return view if self.transform is None else apply_transform(self.transform, view, seed)
 
 
@@ -180,7 +182,7 @@ def _scaled(box: Box, across: float, down: float) -> Box:
 
 @dataclass(frozen=True)
 class CentreCrop:
-    """The one view of evaluation: the centre, or with `fit="pad"` the whole image on `fill`."""
+    """The one view of evaluation: the centre, or the whole image, stretched or on `fill`."""
 
     size: int
     fit: str = "crop"
@@ -205,6 +207,8 @@ class CentreCrop:
         # No reduced decoding: features must equal those that users get from a stock pipeline.
         image = conformed(source, self.pixels).array()
         height, width = image.shape[:2]
+        if self.fit == "stretch":
+            return [self._resized(image, self.size, self.size)]
         if self.fit == "pad":
             across, down = (
                 max(1, round(side * self.size / max(width, height))) for side in (width, height)

@@ -30,10 +30,10 @@ def taken(tmp_path, names, **settings):
 @pytest.mark.parametrize(
     ("names", "member", "chosen"),
     [
-        ("1.image.png 1.mask.png 2.image.png 2.mask.png", "image.png", "1.image.png 2.image.png"),
-        ("1.image.png 1.mask.png 2.image.png", ".image.png", "1.image.png 2.image.png"),
-        ("1.image.png 1.mask.png", "image", "1.image.png"),
-        ("1.png 1.mask.png 2.png 2.mask.png 3.png", "png", "1.png 2.png 3.png"),
+        ("1.image.png 1.depth.png 2.image.png 2.mask.png", "image.png", "1.image.png 2.image.png"),
+        ("1.image.png 1.depth.png 2.image.png", ".image.png", "1.image.png 2.image.png"),
+        ("1.image.png 1.depth.png", "image", "1.image.png"),
+        ("1.png 1.depth.png 2.png 2.depth.png 3.png", "png", "1.png 2.png 3.png"),
         ("1.jpg 1.png 2.jpg 2.png", "jpg", "1.jpg 2.jpg"),
         ("t.1.a.png t.1.b.png t.2.a.png t.2.b.png", "b.png", "t.1.b.png t.2.b.png"),
         ("a.0.jpg a.1.jpg b.0.jpg b.1.jpg", ["0.jpg", "1.jpg"], "a.0.jpg a.1.jpg b.0.jpg b.1.jpg"),

@@ -92,11 +92,11 @@ def test_labels_of_each_kind(tmp_path, cache):
 
 
 def test_several_columns_of_images(tmp_path, cache):
-    masks = [b"m0", None, b"m2"]
+    depths = [b"m0", None, b"m2"]
     path = str(
-        files.write_parquet(tmp_path / "a.parquet", IMAGES[:3], row_group_size=2, mask=masks)
+        files.write_parquet(tmp_path / "a.parquet", IMAGES[:3], row_group_size=2, depth=depths)
     )
-    with pytest.raises(UserError, match=r"several columns of images: mask, image.*data\.member"):
+    with pytest.raises(UserError, match=r"several columns of images: depth, image.*data\.member"):
         dataset(path, **cache)
     assert images(dataset(path, member="image", **cache), **cache) == CONTENTS[:3]
     pairs = dataset(path, pairs=True, **cache)

@@ -11,10 +11,8 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
-import pytest
 
 import dist_ssl
-from dist_ssl.errors import UserError
 from tests.rigs import files
 from tests.rigs.catalogue import dataset, images
 
@@ -61,8 +59,7 @@ def test_a_stored_run_and_embedding_folder_keep_their_samples_and_labels(tmp_pat
 
 def test_a_stored_manifest_keeps_its_samples_until_a_member_is_named(tmp_path):
     _, shards = write_data(tmp_path)
-    with pytest.raises(UserError, match=r"image\.ppm, mask\.ppm"):
-        dataset(str(shards))
+    assert len(dataset(str(shards))) == 8  # All but the masks and the embeddings.
     shutil.copy(RELEASED / "manifest.json", shards)
     (entry,) = json.loads((shards / "manifest.json").read_text())["shards"]
     opened = dataset(str(shards), thorough=True)

@@ -47,7 +47,6 @@ def test_shards_in_folders_named_by_split(tmp_path):
         (("train", "trainannot", "val", "valannot"), "holds the splits train, val"),
         (("train2017", "val2017"), "holds the splits train2017, val2017"),
         (("images/Training/a", "images/Testing/a"), "images holds the splits Testing, Training"),
-        (("images", "masks"), "holds masks beside its images"),
     ],
 )
 def test_folders_that_are_no_classes(tmp_path, folders, words):

@@ -48,6 +48,8 @@ NOT_TRIED = {
     "method.teacher_cache",
     # These count only with two towers, and are tried with them.
     *("data.text_field", "eval.text_field", "eval.prompts"),
+    # And these only with masks.
+    *("data.mask_field", "data.mask_classes"),
 }
 FOLLOW_THE_METHOD = {"views.main_crops", "method.head_batch_norm", "method.out_dim"}
 VIT = {

@@ -1,0 +1,22 @@
+"""Whether a data set has masks at all, for work that depends on them."""
+
+from itertools import islice
+
+from dist_ssl.catalogue.dataset import Dataset
+from dist_ssl.config.schema import Data
+from dist_ssl.loading.inputs import some_tables
+from dist_ssl.loading.own_data import OwnData
+
+WHERE = (
+    "They come from a folder masks/ beside images/, from a table's column mask, from a tar member "
+    "such as mask.png, or from the place that data.mask_field names."
+)
+
+
+def has_masks(dataset: Dataset, settings: Data) -> bool:
+    """Of its shards, only the first and the last are opened."""
+    if isinstance(dataset, OwnData):
+        return dataset.has_masks()
+    if any(folder.masks is not None for folder in dataset.folders.values()):
+        return True
+    return any(table.has_masks for table in islice(some_tables(dataset, settings), 2))
