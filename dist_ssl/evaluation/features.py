@@ -1,19 +1,21 @@
 """Runs a backbone over a data set, shared among the ranks."""
 
 import hashlib
-from collections.abc import Generator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from dist_ssl.catalogue.dataset import Dataset
 from dist_ssl.config.schema import Config
 from dist_ssl.console import progress, say
+from dist_ssl.distributed.collectives import groups
 from dist_ssl.distributed.hardware import Hardware, is_out_of_memory
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
@@ -21,12 +23,14 @@ from dist_ssl.loading.loader import Batch, Plan, Wrap, as_array
 from dist_ssl.loading.opening import Demand, Node, open_loader
 from dist_ssl.loading.reading import About
 from dist_ssl.models.backbones import BackboneSpec
+from dist_ssl.models.tokens import patch_grid
 from dist_ssl.processes.background import finished
 from dist_ssl.trained.opening import centre_crop
 from dist_ssl.trained.text import TextEncoder
 from dist_ssl.views.colour import Normalise
 from dist_ssl.views.geometry import Cutter
 
+T = TypeVar("T")
 # Reading features back makes the host wait for a GPU, so it is done for many batches together.
 _BATCHES_TO_A_READ = {"cpu": 1, "cuda": 16}
 
@@ -123,6 +127,13 @@ class Extractor:
         shape = (1, self.spec.size, self.spec.size, self.spec.pixels.pixel_bytes)
         return self.encode(np.zeros(shape, np.uint8)).shape[1]
 
+    @cached_property
+    def patch_shape(self) -> torch.Size:
+        """`(side, side, D)`. Raises UserError for a backbone that has no patch features."""
+        shape = (1, self.spec.size, self.spec.size, self.spec.pixels.pixel_bytes)
+        blank = torch.zeros(shape, dtype=torch.uint8)
+        return self.run(partial(patch_grid, self.backbone), blank).shape[1:]
+
     def say_once(self, text: str, *, any_rank: bool = False) -> None:
         """A run evaluates many times, and what is said of its data stays true."""
         if text not in self._said:
@@ -131,7 +142,7 @@ class Extractor:
 
     def encode(self, pixels: np.ndarray) -> Tensor:
         """`(N, S, S, bytes of a pixel)` uint8 to `(N, D)` on the host."""
-        return self._on_device(torch.from_numpy(pixels)).cpu()
+        return self.run(self._features, torch.from_numpy(pixels)).cpu()
 
     def batches(
         self,
@@ -156,33 +167,48 @@ class Extractor:
         batches = self.batches(dataset, own, label, wrap=self.hardware.host_pixels)
         with closing(batches):
             for number, batch in enumerate(batches, 1):
-                try:
+                with self.faults_to_vote():
                     waiting.append(self._launch(batch, fingerprints))
-                except UserError as error:
-                    self.world.faults.append(error)
-                    continue
-                if number % together == 0 or number == len(own):
+                if waiting and (number % together == 0 or number == len(own)):
                     yield from _read_back(waiting)
                     waiting = []
 
-    def _launch(self, batch: Batch, fingerprints: bool) -> Block:
-        """All of the batch's rows, with features that the device may still be working on."""
-        pixels = batch.pixels[0].numpy()
+    @contextmanager
+    def faults_to_vote(self) -> Iterator[None]:
+        """For work on a batch. All ranks raise its UserError at their next vote."""
+        try:
+            yield
+        except UserError as error:
+            self.world.faults.append(error)
+
+    def usable_pixels(self, batch: Batch) -> Tensor:
+        """Bad images are named, and their rows are zeros."""
         for row, about in enumerate(batch.abouts):
             if about.fault is not None:
                 self.say_once(f"Left out {about.fault}.", any_rank=True)
-                pixels[row] = 0
-        features = self._on_device(batch.pixels[0])
-        digests = fingerprints_of(pixels) if fingerprints else np.zeros(len(pixels), np.int64)
+                batch.pixels[0][row] = 0
+        return batch.pixels[0]
+
+    def _launch(self, batch: Batch, fingerprints: bool) -> Block:
+        """All of the batch's rows, with features that the device may still be working on."""
+        pixels = self.usable_pixels(batch)
+        features = self.run(self._features, pixels)
+        digests = np.zeros(len(pixels), np.int64)
+        if fingerprints:
+            digests = fingerprints_of(pixels.numpy())
         return Block(batch.plan.indices, batch.abouts, features, digests)
 
+    def _features(self, images: Tensor) -> Tensor:
+        # A copy, since a ViT's output can be a view that holds on to all its tokens.
+        return self.backbone(images).to(self.dtype, copy=True)
+
     @torch.no_grad()
-    def _on_device(self, pixels: Tensor) -> Tensor:
+    def run(self, network: Callable[[Tensor], T], pixels: Tensor) -> T:
+        """`network` gets `(N, S, S, bytes of a pixel)` uint8 as normalised images on the device."""
         try:
             images = self._normalise(self.hardware.upload(pixels))
             with self.hardware.autocast():
-                # A copy, since a ViT's output can be a view that holds on to all its tokens.
-                return self.backbone(images).to(self.dtype, copy=True)
+                return network(images)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
@@ -190,6 +216,23 @@ class Extractor:
             if len(pixels) == 1:
                 way_out = "Even one image at a time (eval.batch_size) is too much: free the device."
             raise UserError(f"The device is out of memory in evaluation. {way_out}") from None
+
+
+def join_on_first(rows: Tensor, world: World) -> Tensor:
+    """All ranks' rows on the host, in rank order. The other ranks get none. A collective."""
+    counts = world.gather(len(rows))
+    if world.size == 1:
+        return rows
+    if not world.is_first:
+        if len(rows):
+            dist.send(rows.contiguous(), 0, group=groups.host)
+        return rows[:0]
+    joined = torch.empty(sum(counts), *rows.shape[1:], dtype=rows.dtype)
+    joined[: len(rows)] = rows
+    for rank, part in enumerate(joined.split(counts)):
+        if rank and len(part):
+            dist.recv(part, rank, group=groups.host)
+    return joined
 
 
 def fingerprints_of(pixels: np.ndarray) -> np.ndarray:

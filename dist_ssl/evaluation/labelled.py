@@ -19,6 +19,7 @@ from dist_ssl.errors import UserError
 from dist_ssl.evaluation import holdout, leaks
 from dist_ssl.evaluation.classes import Labels, Unscorable, check_bank, match_classes
 from dist_ssl.evaluation.features import Extractor, own_blocks
+from dist_ssl.loading.masks import has_masks
 
 _SETS = ("train", "test")
 _ROWS_AT_ONCE = 8192
@@ -56,8 +57,8 @@ def check_has_bank(settings: Eval) -> None:
     if not settings.train:
         raise UserError(
             "Scoring needs labelled data in eval.train, which is then scored against itself, or in "
-            "both eval.train and eval.test. A model with a text tower needs only eval.test, with "
-            "captions or class names."
+            "both eval.train and eval.test. Masks are labels too. A model with a text tower needs "
+            "only eval.test, with captions or class names."
         ).on_all_ranks()
 
 
@@ -71,12 +72,14 @@ def open_labelled_sets(
     check_has_bank(config.eval)
     named = [name for name in _SETS if getattr(config.eval, name)]
     sets = {name: open_set(config, name, world, trained_on) for name in named}
-    listed = [_listed(config, name, dataset) for name, dataset in sets.items()]
-    if listed[0] and listed[-1]:
-        match_classes(listed[0], listed[-1])
-    elif listed[0]:
-        check_bank(listed[0])
     opened = list(sets.values())
+    # Masks can be scored without labels.
+    if not world.on_first(lambda: has_masks(opened[0], config.data)):
+        listed = [_listed(config, name, dataset) for name, dataset in sets.items()]
+        if listed[0] and listed[-1]:
+            match_classes(listed[0], listed[-1])
+        elif listed[0]:
+            check_bank(listed[0])
     if trained_on and not trained_on.selection.is_former and leaks.uses_labels(config):
         world.on_first(partial(leaks.check_listings, config, trained_on, opened[-1]))
     return opened

@@ -1,14 +1,19 @@
-"""Finds the classes of some sets' masks, or says why their values are unclear."""
+"""Finds which samples have masks and what their classes are, or says why that is unclear."""
 
 from collections import Counter
 from contextlib import closing
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from dist_ssl.catalogue.dataset import Dataset
 from dist_ssl.catalogue.selection import some
 from dist_ssl.config.mask_classes import COLOUR, MOST_CLASSES, MaskClasses, text_of
 from dist_ssl.config.schema import Config
+from dist_ssl.console import say
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
+from dist_ssl.evaluation import holdout
 from dist_ssl.evaluation.classes import Unscorable
 from dist_ssl.evaluation.features import own_blocks, read_batches
 from dist_ssl.loading.masks import WHERE, has_masks
@@ -19,17 +24,59 @@ _MASKS_AT_ONCE = 256
 _Value = tuple[int, int | None]
 
 
-def find_mask_classes(sets: dict[str, Dataset], config: Config, world: World) -> MaskClasses:
-    """`sets` are by their names in messages. May raise Unscorable. A collective.
+@dataclass(frozen=True)
+class Masked:
+    """The samples of a data set that have masks. `name` is for messages."""
 
-    Without `data.mask_classes`, every mask is read, since a class may be in only one.
+    name: str
+    dataset: Dataset
+    indices: np.ndarray
+    # Equal for samples that must stay on one side of a split.
+    units: np.ndarray
+    classes: MaskClasses
+
+    def split(self) -> tuple["Masked", "Masked"]:
+        """Four fifths to fit on, and a fixed fifth to score. May raise Unscorable."""
+        held = holdout.held_out(np.zeros(len(self.units), np.int64), self.units)
+        if not held.any():
+            raise Unscorable(
+                f"{self.name} has a single image or scene with a mask, so none can be held out to "
+                "be scored. Give another in eval.test."
+            )
+        say(
+            f"With no eval.test, a fixed fifth of {self.name} is scored: {held.sum():,} of "
+            f"{len(held):,} images."
+        )
+        return self._only(~held), self._only(held)
+
+    def _only(self, kept: np.ndarray) -> "Masked":
+        return replace(self, indices=self.indices[kept], units=self.units[kept])
+
+
+def find_masks(
+    sets: dict[str, Dataset], config: Config, world: World, classes: MaskClasses | None = None
+) -> list[Masked]:
+    """`sets` are by their names in messages, and share their classes: those that are given, else
+    those of `data.mask_classes`, else the masks' values. May raise Unscorable. A collective.
+
+    Every mask is read, since a class may be in only one.
     """
     for name, dataset in sets.items():
-        check_masks(name, dataset, config, world)
-    if config.data.mask_classes:
-        return MaskClasses.of_setting(config.data.mask_classes)
-    found = set().union(*(_values(name, sets[name], config, world) for name in sets))
-    origin, codes = f"The masks of {' and '.join(sets)}", sorted({code for code, _ in found})
+        _check_names(name, dataset, config, world)
+    if classes is None and config.data.mask_classes:
+        classes = MaskClasses.of_setting(config.data.mask_classes)
+    surveys = {name: _survey(name, sets[name], classes, config, world) for name in sets}
+    found = set().union(*(values for values, _ in surveys.values()))
+    classes = classes or _classes_of(found, f"The masks of {' and '.join(sets)}")
+    say(f"The masks have {len(classes)} classes: {some(classes.names)}.")
+    return [
+        Masked(name, sets[name], indices, units, classes)
+        for name, (_, (indices, units)) in surveys.items()
+    ]
+
+
+def _classes_of(found: set[_Value], origin: str) -> MaskClasses:
+    codes = sorted({code for code, _ in found})
     if codes and codes[-1] >= COLOUR:
         raise Unscorable(f"{origin} hold colours, not class numbers. {_name_colours(codes)}")
     if colours := _colours_of_palettes_that_differ(found):
@@ -51,8 +98,7 @@ def find_mask_classes(sets: dict[str, Dataset], config: Config, world: World) ->
     return classes
 
 
-def check_masks(name: str, dataset: Dataset, config: Config, world: World) -> None:
-    """From names alone. May raise Unscorable. A collective."""
+def _check_names(name: str, dataset: Dataset, config: Config, world: World) -> None:
     if not world.on_first(lambda: has_masks(dataset, config.data)):
         raise Unscorable(f"{name} has no masks. {WHERE}")
     try:
@@ -62,16 +108,29 @@ def check_masks(name: str, dataset: Dataset, config: Config, world: World) -> No
         raise Unscorable(f"{name}: {error}") from None
 
 
-def _values(name: str, dataset: Dataset, config: Config, world: World) -> set[_Value]:
-    own, found = own_blocks(dataset, _MASKS_AT_ONCE, world), set[_Value]()
-    title = f"Classes in the masks of {name}"
-    batches = read_batches(dataset, own, MaskValues(), config, world, title, describe=False)
+def _survey(
+    name: str, dataset: Dataset, classes: MaskClasses | None, config: Config, world: World
+) -> tuple[set[_Value], np.ndarray]:
+    """The masks' values, and `(2, N)`: the index and the unit of each sample that has a mask."""
+    own, cutter = own_blocks(dataset, _MASKS_AT_ONCE, world), MaskValues(classes=classes)
+    found: set[_Value] = set()
+    samples, without = [np.empty((2, 0), np.int64)], 0
+    batches = read_batches(dataset, own, cutter, config, world, f"Masks of {name}", describe=False)
     with closing(batches):
         for batch in batches:
-            # Masks that are photos would have millions of values.
-            for about in batch.abouts if len(found) <= MOST_CLASSES**2 else ():
-                found.update((about.mask or {}).items())
-    return set().union(*world.gather(found))
+            for about in batch.abouts:
+                if about.fault:
+                    say(f"Left out {about.fault}.", any_rank=True)
+                elif about.mask is None:
+                    without += 1
+                elif len(found) <= MOST_CLASSES**2:  # Masks that are photos would give millions.
+                    found.update(about.mask.items())
+            indices = batch.plan.indices
+            has_mask = [about.mask is not None for about in batch.abouts]
+            samples.append(np.stack([indices, indices])[:, has_mask])
+    if without := sum(world.gather(without)):
+        say(f"{without:,} images of {name} have no mask, and count as unlabelled.")
+    return set().union(*world.gather(found)), np.hstack(world.gather(np.hstack(samples)))
 
 
 def _colours_of_palettes_that_differ(found: set[_Value]) -> list[int]:

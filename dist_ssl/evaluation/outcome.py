@@ -15,6 +15,7 @@ from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
 from dist_ssl.evaluation.features import Extractor
 from dist_ssl.loading.inputs import check_field, check_groups, check_members
+from dist_ssl.loading.masks import check_mask_field
 from dist_ssl.loading.order import Order
 from dist_ssl.loading.sampling import Seen, first_shard, look_at, spread_indices, spread_shards
 from dist_ssl.methods import takes_labels
@@ -81,6 +82,8 @@ def check_reading(
     def check() -> None:
         if "data.member" in chosen:
             check_members(datasets, config.data, " or ".join(sets))
+        if "data.mask_field" in chosen:
+            check_mask_field(datasets, config.data)
         if "eval.label_field" in chosen and config.eval.label_field:
             check_field(datasets, config.data, config.eval.label_field, "eval.label_field")
         for name, dataset in sets.items():

@@ -1,11 +1,10 @@
-"""`eval`: a model's scores by kNN and a linear probe, and with a text tower by its texts too."""
+"""`eval`: a model's scores by kNN and linear probes, and with a text tower by its texts too."""
 
 import statistics
 from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from dist_ssl.catalogue.dataset import recorded_shards
@@ -13,17 +12,17 @@ from dist_ssl.config.changes import flatten
 from dist_ssl.config.effects import refuse_idle
 from dist_ssl.config.schema import Config, Eval
 from dist_ssl.config.trees import Overrides
-from dist_ssl.distributed.collectives import groups
 from dist_ssl.distributed.world import World
 from dist_ssl.evaluation import leaks
 from dist_ssl.evaluation.classes import Unscorable
+from dist_ssl.evaluation.features import join_on_first
 from dist_ssl.evaluation.holdout import FOLDS
-from dist_ssl.evaluation.knn import KnnScore, knn_score
+from dist_ssl.evaluation.knn import KnnScore
 from dist_ssl.evaluation.labelled import Labelled
 from dist_ssl.evaluation.of_run import StartOn, open_extractor
 from dist_ssl.evaluation.outcome import check_reading
 from dist_ssl.evaluation.probe import Probe
-from dist_ssl.evaluation.sets import Sets, knn_sets, open_sets, take_scores
+from dist_ssl.evaluation.sets import Sets, knn_of, masked_sets, open_sets, take_scores
 from dist_ssl.methods import takes_labels
 from dist_ssl.runs.checkpoints import Checkpoint
 from dist_ssl.runs.evaluations import leave_scores
@@ -53,10 +52,17 @@ def score(
         if isinstance(run, Checkpoint) and takes_labels(config.method):
             leaks.check_shards(config, recorded_shards(run.data["shards"]), [*sets.values()][-1])
         check_reading(extractor, sets, overrides)
-        knn = knn_score(extractor, labelled) if (labelled := knn_sets(sets)) else None
-        found = take_scores(extractor, sets, knn)
+        if not (masked := masked_sets(sets, config, world)):
+            refuse_idle(overrides, ["data.mask_classes"])
+        elif not masked.has_classes:
+            refuse_idle(overrides, ["eval.k"])
+        knn = knn_of(extractor, sets, masked)
+        found = take_scores(extractor, sets, knn, masked)
         scores: dict[str, Any] = {"step": opened.weights.step, **found.row}
         scores |= _with_probe(knn, config.eval, world) if knn else {}
+    if masked and found.masks:
+        scores |= {"iou_per_class": found.masks.iou_per_class, "masks_scored": found.masks.images}
+        scores.setdefault("train_samples", len(masked.train.indices))
     scores.setdefault("test_samples", found.images)
     if found.retrieval:
         scores |= {"captioned_images": found.retrieval.images, "captions": found.retrieval.captions}
@@ -140,23 +146,7 @@ def _linear_scores(
 def _whole_on_first(part: Labelled, world: World) -> Labelled:
     assert part.fingerprints is not None
     features, labels, fingerprints = (
-        _join_on_first(rows, world) for rows in (part.features, part.labels, part.fingerprints)
+        join_on_first(rows, world) for rows in (part.features, part.labels, part.fingerprints)
     )
-    folds = None if part.folds is None else _join_on_first(part.folds, world)
+    folds = None if part.folds is None else join_on_first(part.folds, world)
     return replace(part, features=features, labels=labels, fingerprints=fingerprints, folds=folds)
-
-
-def _join_on_first(rows: Tensor, world: World) -> Tensor:
-    counts = world.gather(len(rows))
-    if world.size == 1:
-        return rows
-    if not world.is_first:
-        if len(rows):
-            dist.send(rows.contiguous(), 0, group=groups.host)
-        return rows[:0]
-    joined = torch.empty(sum(counts), *rows.shape[1:], dtype=rows.dtype)
-    joined[: len(rows)] = rows
-    for rank, part in enumerate(joined.split(counts)):
-        if rank and len(part):
-            dist.recv(part, rank, group=groups.host)
-    return joined

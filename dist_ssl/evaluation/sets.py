@@ -1,6 +1,6 @@
 """Which scores the sets under `eval` give, for `eval` and for a run alike."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -9,26 +9,40 @@ from dist_ssl.config.schema import Config, Eval
 from dist_ssl.distributed.world import World
 from dist_ssl.evaluation.classes import Unscorable
 from dist_ssl.evaluation.features import Extractor
-from dist_ssl.evaluation.knn import KnnScore
+from dist_ssl.evaluation.knn import KnnScore, knn_score
 from dist_ssl.evaluation.labelled import extract_classes, open_labelled_sets, open_set
+from dist_ssl.evaluation.mask_survey import Masked, find_masks
+from dist_ssl.evaluation.patch_probe import probe_score
 from dist_ssl.evaluation.retrieval import Retrieval, extract_captioned, retrieve
+from dist_ssl.evaluation.segmentation import MaskScore
 from dist_ssl.evaluation.zero_shot import are_words, zero_shot_scores
 from dist_ssl.loading import captions
 from dist_ssl.loading.labels import has_classes
-from dist_ssl.runs.scores import KNN
+from dist_ssl.loading.masks import has_masks
+from dist_ssl.runs.scores import KNN, MIOU
 
 # The sets' names. With captions a set may have other samples, so it is then opened apart.
 BANK, TEST, CAPTIONED = "eval.train", "eval.test", "Captions"
 Sets = dict[str, Dataset]
 
 
+class MaskedSets(NamedTuple):
+    """For the patch probe."""
+
+    train: Masked
+    test: Masked
+    # Whether whole images have classes too.
+    has_classes: bool
+
+
 class Scores(NamedTuple):
-    row: dict[str, float]
+    row: dict[str, Any]
     # (n, D): this rank's part of the images that were scored.
     features: Tensor
     retrieval: Retrieval | None
     # How many images were scored, on all ranks.
     images: int
+    masks: MaskScore | None = None
 
 
 def open_sets(
@@ -51,19 +65,47 @@ def open_sets(
     return dict(zip((BANK, TEST), labelled, strict=False)) | sets
 
 
-def knn_sets(sets: Sets) -> list[Dataset]:
-    """Empty if there is no bank."""
-    return [sets[name] for name in (BANK, TEST) if name in sets] if BANK in sets else []
+def masked_sets(sets: Sets, config: Config, world: World) -> MaskedSets | None:
+    """None if the sets are scored without masks. May raise Unscorable. A collective."""
+    if BANK not in sets or not world.on_first(lambda: has_masks(sets[BANK], config.data)):
+        return None
+    data, field = config.data, config.eval.label_field
+    is_labelled = world.on_first(lambda: has_classes(sets[BANK], data, field))
+    if is_labelled and not world.on_first(lambda: has_masks(sets.get(TEST, sets[BANK]), data)):
+        return None
+    found = find_masks(_labelled(sets), config, world)
+    train, test = found if TEST in sets else found[0].split()
+    return MaskedSets(train, test, is_labelled)
 
 
-def take_scores(extractor: Extractor, sets: Sets, knn: KnnScore | None) -> Scores:
-    """`knn` is that of `knn_sets`, if there are any. May raise Unscorable. A collective."""
-    row: dict[str, float] = {}
-    test = None
+def knn_of(extractor: Extractor, sets: Sets, masked: MaskedSets | None) -> KnnScore | None:
+    """None if there is no bank with classes. May raise Unscorable. A collective."""
+    if BANK not in sets or (masked and not masked.has_classes):
+        return None
+    try:
+        return knn_score(extractor, list(_labelled(sets).values()))
+    except Unscorable as error:
+        if not masked:
+            raise
+        # Beside masks, sub-folders are as often sites or patients as classes.
+        extractor.say_once(f"Only the masks are scored. {error}")
+        return None
+
+
+def take_scores(
+    extractor: Extractor, sets: Sets, knn: KnnScore | None, masked: MaskedSets | None
+) -> Scores:
+    """`knn` is that of `knn_of`. May raise Unscorable. A collective."""
+    row: dict[str, Any] = {}
+    test = masks = None
+    if masked:
+        masks = probe_score(extractor, masked.train, masked.test)
+        row |= {MIOU.key: masks.miou, MIOU.error_key: masks.error}
+        row["pixel_accuracy"] = masks.pixel_accuracy
     if knn:
         row |= {KNN.key: knn.top1, KNN.error_key: knn.error}
         test, classes = knn.test, knn.classes
-    elif TEST in sets:
+    elif TEST in sets and not masked:
         (test,), classes = extract_classes(extractor, {"test": sets[TEST]})
     if test and extractor.text:
         if are_words(classes):
@@ -73,21 +115,28 @@ def take_scores(extractor: Extractor, sets: Sets, knn: KnnScore | None) -> Score
     if CAPTIONED in sets:
         part = extract_captioned(extractor, sets[CAPTIONED])
         retrieval = retrieve(part, extractor.world)
-        return Scores(retrieval.scores | row, part.images, retrieval, retrieval.images)
+        return Scores(retrieval.scores | row, part.images, retrieval, retrieval.images, masks)
+    if masks:
+        return Scores(row, masks.features, None, masks.images, masks)
     assert test
     return Scores(row, test.features, None, test.total)
+
+
+def _labelled(sets: Sets) -> Sets:
+    return {name: sets[name] for name in (BANK, TEST) if name in sets}
 
 
 def _open_with_captions(
     config: Config, name: str, world: World, trained_on: Dataset | None
 ) -> tuple[Sets, bool]:
-    """The set if it has captions, and whether it has classes."""
+    """The set if it has captions, and whether it has classes, or masks for a probe."""
     settings = config.eval
     field = settings.text_field or config.data.text_field
     data = config.data.model_copy(update={"text_field": field})
     config = config.model_copy(update={"data": data})
     dataset = open_set(config, name, world, trained_on, captions=True)
     is_labelled = world.on_first(lambda: has_classes(dataset, data, settings.label_field))
+    is_labelled |= bool(settings.train) and world.on_first(lambda: has_masks(dataset, data))
     if world.on_first(lambda: captions.has_captions(dataset, data)):
         return {CAPTIONED: dataset}, is_labelled
     if is_labelled and not settings.text_field:

@@ -71,11 +71,23 @@ def with_patches(backbone: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
 
     A two-tower model's patches are those of its image tower, before the projection.
     """
-    is_projected = [name for name, _ in backbone.named_children()] == ["tower", "projection"]
-    tower, projection = backbone.children() if is_projected else (backbone, nn.Identity())
+    tower, projection = _tower_and_projection(backbone)
     pooled, tokens = token_reader(tower, hides_patches=False)(tower, images, None, None)
     assert tokens is not None
     return projection(pooled), as_grid(tokens)
+
+
+def has_patches(backbone: nn.Module) -> bool:
+    try:
+        token_reader(_tower_and_projection(backbone)[0], hides_patches=False)
+    except UserError:
+        return False
+    return True
+
+
+def _tower_and_projection(backbone: nn.Module) -> list[nn.Module]:
+    is_projected = [name for name, _ in backbone.named_children()] == ["tower", "projection"]
+    return list(backbone.children()) if is_projected else [backbone, nn.Identity()]
 
 
 def patch_grid(backbone: nn.Module, images: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from dist_ssl.runs.metrics import Row
+from dist_ssl.runs.scores import main_kind
 from dist_ssl.training.schedule import Schedule
 
 _SPREAD_OF_A_COLLAPSE = 0.02
@@ -72,7 +73,7 @@ class Alarms:
         if rank is None:
             return
         # With labels, the rank is measured on other images.
-        alike = [it for it in self._ranked if ("knn_top1" in it) == ("knn_top1" in row)]
+        alike = [earlier for earlier in self._ranked if main_kind(earlier) == main_kind(row)]
         self._ranked.append(row)
         # Random weights spread noise over many directions, which early training gives up.
         settled_at = 0.0

@@ -1,4 +1,4 @@
-"""Scores, effective rank and neighbours during training."""
+"""Scores, effective rank and pictures of the features during training."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -16,14 +16,25 @@ from dist_ssl.distributed.world import World
 from dist_ssl.evaluation import leaks
 from dist_ssl.evaluation.classes import Unscorable
 from dist_ssl.evaluation.features import Extractor
-from dist_ssl.evaluation.knn import knn_score
-from dist_ssl.evaluation.sets import CAPTIONED, Scores, Sets, knn_sets, open_sets, take_scores
+from dist_ssl.evaluation.sets import (
+    CAPTIONED,
+    MaskedSets,
+    Scores,
+    Sets,
+    knn_of,
+    masked_sets,
+    open_sets,
+    take_scores,
+)
 from dist_ssl.files import digest_of
+from dist_ssl.loading.masks import check_mask_field
 from dist_ssl.models.modes import evaluating
+from dist_ssl.models.tokens import has_patches
 from dist_ssl.monitoring.caption_sheet import caption_sheet
 from dist_ssl.monitoring.gallery import Gallery
 from dist_ssl.monitoring.health import effective_rank, gram_matrix
 from dist_ssl.runs.metrics import Row
+from dist_ssl.runs.scores import main_kind
 from dist_ssl.storage import user_cache
 from dist_ssl.training.frozen_teacher import FrozenTeacher
 
@@ -44,6 +55,7 @@ class ScoredSets:
 
     def __init__(self, config: Config, world: World, *, resumes: bool, trained_on: Dataset) -> None:
         self.sets: Sets = {}
+        self.masked: MaskedSets | None = None
         # Equal for two launches whose scores can be compared.
         self.identity = ""
         # Joins each row of scores.
@@ -58,26 +70,33 @@ class ScoredSets:
                 settings: list[Any] = [config.eval.k, config.eval.fit, config.eval.label_field]
                 if self._has_text:
                     settings.append(config.eval.prompts)
-                sets = self.sets.values()
+                if masked := masked_sets(self.sets, config, world):
+                    probe = config.eval.probe_epochs, config.eval.focal_gamma
+                    settings += [masked.train.classes.saved(), probe]
+                self.masked, sets = masked, self.sets.values()
                 marks = [each.fingerprint() if is_former else each.identity() for each in sets]
                 self.identity = digest_of([settings, marks])
+        if not resumes:
+            world.on_first(lambda: check_mask_field([trained_on, *self.sets.values()], config.data))
         if captioned := self.sets.get(CAPTIONED):
             world.on_first(partial(leaks.warn_of_shared_captions, trained_on, captioned))
 
     def score(self, extractor: Extractor) -> Scores | None:
         """None if there is nothing to score. A collective."""
         with self.given_up_if_unscorable():
-            knn = knn_score(extractor, labelled) if (labelled := knn_sets(self.sets)) else None
+            knn = knn_of(extractor, self.sets, self.masked)
             if knn and self._unchecked is not None:
                 trained, self._unchecked = self._unchecked, None
                 scored = np.concatenate(self._world.gather(np.asarray(knn.test.fingerprints)))
                 self._world.on_first(partial(leaks.check_copies, extractor, trained, scored))
-            return take_scores(extractor, self.sets, knn) if self.sets else None
+            return take_scores(extractor, self.sets, knn, self.masked) if self.sets else None
         return None
 
     def score_teacher(self, teacher: FrozenTeacher | None) -> None:
         """Call it before the teacher gives up its weights. A collective."""
         if not (teacher and self.sets) or self._has_text:
+            return
+        if self.masked and not has_patches(teacher.module):
             return
         key = ("teacher", teacher.identity.saved(), teacher.hardware.precision, self.identity)
         if known := self._world.on_first(lambda: user_cache.recall(*key)):
@@ -88,9 +107,9 @@ class ScoredSets:
         )
         with still_working("Scoring the teacher"):
             score = self.score(extractor)
-        if score:
-            self.of_teacher = {"teacher_knn_top1": score.row["knn_top1"]}
-            say(f"The teacher's kNN is {score.row['knn_top1']:.1f}%.")
+        if score and (kind := main_kind(score.row)):
+            self.of_teacher = {f"teacher_{kind.key}": score.row[kind.key]}
+            say(f"The teacher's {kind.in_text} is {score.row[kind.key]:.1f}%.")
             if self._world.is_first:
                 user_cache.remember(json.dumps(self.of_teacher).encode(), *key)
 
@@ -102,7 +121,7 @@ class ScoredSets:
             if not self._resumes:
                 raise
             say(f"Warning: the run goes on with no scores. {error}")
-            self.sets = {}
+            self.sets, self.masked = {}, None
 
 
 class Evaluator:
@@ -134,3 +153,6 @@ class Evaluator:
             row["effective_rank"] = effective_rank(gram_matrix(features))
         name = f"neighbours-{row['step']:08d}.jpg"
         paint("neighbours", name, partial(gallery.neighbours_sheet, features))
+        if has_patches(self.extractor.backbone):
+            name = f"patches-{row['step']:08d}.jpg"
+            paint("patches", name, partial(gallery.patches_sheet, self.extractor))

@@ -6,11 +6,13 @@ that a resume reads no data that it has passed.
 
 import io
 from contextlib import suppress
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
@@ -20,6 +22,7 @@ from dist_ssl.evaluation.features import Extractor
 from dist_ssl.loading.order import Order
 from dist_ssl.losses.rows import unit_rows
 from dist_ssl.models.backbones import BackboneSpec
+from dist_ssl.models.tokens import patch_grid
 from dist_ssl.reporting import pictures
 from dist_ssl.runs import folder
 from dist_ssl.storage.disk import Disk
@@ -30,6 +33,7 @@ GALLERY = f"{folder.PICTURES}/gallery.npz"
 _ONE_IN = 64
 _LEAST, _MOST = 256, 2048
 _QUERIES, _NEIGHBOURS = 8, 7
+_POWER_STEPS = 20
 # Photos are kept as JPEGs, in version 1 of the file. Other views are kept whole, in version 2.
 _MOST_WHOLE_BYTES, _LEAST_WHOLE = 128 * 2**20, 16
 
@@ -52,11 +56,47 @@ class Gallery:
 
     def neighbours_sheet(self, features: Tensor) -> bytes:
         unit = unit_rows(features)
-        queries = torch.linspace(0, len(unit) - 1, min(_QUERIES, len(unit))).long()
+        queries = self._queries()
         similarities = (unit[queries] @ unit.T).scatter_(1, queries[:, None], torch.inf)
         nearest = similarities.topk(min(1 + _NEIGHBOURS, len(unit))).indices.tolist()
         rows = legible_rows([self.pixels[row] for row in nearest], self._format)
         return pictures.sheet(rows, first_column_apart=True)
+
+    def patches_sheet(self, extractor: Extractor) -> bytes:
+        """Some images, and below each its patch features as colours."""
+        pixels = self.pixels[self._queries().numpy()]
+        parts = torch.from_numpy(pixels).split(extractor.config.eval.batch_size)
+        network = partial(patch_grid, extractor.backbone)
+        patches = torch.cat([extractor.run(network, part).float().cpu() for part in parts])
+        (images,) = legible_rows([pixels], self._format)
+        return pictures.sheet([images, patch_colours(patches, images)])
+
+    def _queries(self) -> Tensor:
+        return torch.linspace(0, len(self.pixels) - 1, min(_QUERIES, len(self.pixels))).long()
+
+
+def patch_colours(patches: Tensor, images: np.ndarray) -> list[np.ndarray]:
+    """`(N, h, w, D)` to N sheet cells: the first three principal components over all patches.
+
+    Their signs and order can change from step to step. So they are turned to agree best with the
+    brightness of the `(N, S, S, 3)` images and with the two axes, which keeps the colours steady.
+    """
+    count, side = patches.shape[:2]
+    rows = patches.flatten(0, 2).double().nan_to_num(0, 0, 0)
+    rows = F.pad(rows - rows.mean(0), (0, 3))  # A backbone may have fewer than three features.
+    generator = torch.Generator().manual_seed(0)
+    directions = torch.randn(rows.shape[1], 3, generator=generator, dtype=rows.dtype)
+    for _ in range(_POWER_STEPS):  # A whole decomposition would take seconds.
+        directions = torch.linalg.qr(rows.T @ (rows @ directions)).Q
+    components = rows @ directions
+    components /= components.square().mean(0).sqrt().clamp(min=1e-12)
+    brightness = F.adaptive_avg_pool2d(torch.from_numpy(images).double().mean(3) / 255, side)
+    across = torch.linspace(0, 1, side).expand(count, side, side)
+    guides = torch.stack([across.mT, brightness, across], 3).flatten(0, 2)
+    left, _, right = torch.linalg.svd(components.T @ guides)
+    colours = (1.5 * components @ left @ right).sigmoid().view(count, side, side, 3)
+    cells = F.interpolate(colours.movedim(3, 1), pictures.CELL, mode="nearest-exact").movedim(1, 3)
+    return list((255 * cells).byte().numpy())
 
 
 def legible_rows(rows: list[np.ndarray], pixels: PixelFormat) -> list[Any]:

@@ -9,7 +9,7 @@ from dist_ssl.console import duration, printable
 from dist_ssl.errors import UserError
 from dist_ssl.reporting.comparison import Comparison
 from dist_ssl.reporting.curves import TEMPLATES, together_html
-from dist_ssl.runs.scores import KNN, RECALL, ZERO_SHOT, Kind, main_kind
+from dist_ssl.runs.scores import KNN, MIOU, RECALL, ZERO_SHOT, Kind, main_kind
 from dist_ssl.storage.disk import Disk
 
 _OUR_TITLE = re.compile(r"<title>[\d,]+ runs? · dist-ssl</title>".encode())
@@ -36,12 +36,13 @@ def _cells(row: dict[str, Any]) -> dict[str, str]:
         "state": row["state"],
         "steps": f"{row['step']:,}/{row['total_steps']:,}" if row["total_steps"] else "",
         "time": duration(row["seconds"]),
-        "score": "" if main == KNN else main.title.lower(),
+        "score": "" if main == KNN else main.in_text,
         "start": score(row["start"], error=False),
         "best": f"{score(best, error=False)} at {best['step']:,}" if best else "",
         "end": score(row["end"]),
         "eval recall": score(row["eval"], RECALL),
         "eval zero-shot": score(row["eval"], ZERO_SHOT),
+        "eval mIoU": score(row["eval"], MIOU),
         "eval kNN": score(row["eval"], KNN),
         "linear": score(row["eval"], _LINEAR),
         "rank": "" if rank is None else f"{rank:.1f}",

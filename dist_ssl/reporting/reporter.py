@@ -28,6 +28,7 @@ _SHOWN = {
     "text_to_image_r1": "recall at 1 from text {:.1f}%",
     "image_to_text_r1": "from images {:.1f}%",
     "zero_shot_top1": "zero-shot {:.2f}%",
+    "miou": "patch mIoU {:.2f}%",
     "knn_top1": "kNN {:.2f}%",
     "effective_rank": "effective rank {:.1f}",
 }

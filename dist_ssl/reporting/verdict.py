@@ -33,8 +33,8 @@ def verdict(run_dir: Folder, rows: Iterable[Row], last_step: int | None = None) 
     if best and best.kind == kind and best.score > end[kind.key]:
         rival = folder.BACKBONE if end["step"] == last_step else f"step {end['step']:,}"
         text += f" {name} (step {best.step:,}, {best.score:.1f}%) is better than {rival}."
-    if "teacher_knn_top1" in end:
-        text += f" The teacher has {end['teacher_knn_top1']:.1f}%."
+    if (of_teacher := end.get(f"teacher_{kind.key}")) is not None:
+        text += f" The teacher has {of_teacher:.1f}%."
     return text
 
 

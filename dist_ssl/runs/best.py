@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from dist_ssl.runs import folder
 from dist_ssl.runs.metrics import read_rows
-from dist_ssl.runs.scores import KNN, Kind, comparable, main_kind
+from dist_ssl.runs.scores import Kind, comparable, main_kind
 from dist_ssl.storage.opening import Folder, open_store
 from dist_ssl.storage.store import Store
 
@@ -20,7 +20,7 @@ class Best(NamedTuple):
     step: int
     kind: Kind
     score: float
-    error: float
+    error: float | None
     # Names the evaluation's data and settings, which a resume may change.
     scored_on: str
     # Scores from this step on can be compared.
@@ -66,7 +66,7 @@ def better_than(run: Store, step: int) -> str | None:
     own = {row["step"]: row.get(best.kind.key) for row in rows}.get(step)
     if own is not None and own >= best.score:
         return None
-    title = best.kind.title if best.kind == KNN else best.kind.title.lower()
+    title = best.kind.in_text
     score = "" if own is None else f", with {title} {own:.1f}%"
     return (
         f"These are the weights of step {step:,}{score}. The run's best are of step "

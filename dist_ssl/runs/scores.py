@@ -12,11 +12,17 @@ class Kind(NamedTuple):
     error_key: str
     title: str
 
+    @property
+    def in_text(self) -> str:
+        """The title, where it begins no sentence."""
+        return self.title[0].lower() + self.title[1:]
+
 
 RECALL = Kind("mean_recall_r1", "mean_recall_error", "Mean recall at 1")
 ZERO_SHOT = Kind("zero_shot_top1", "zero_shot_error", "Zero-shot accuracy")
 KNN = Kind("knn_top1", "knn_error", "kNN")
-KINDS = (RECALL, ZERO_SHOT, KNN)
+MIOU = Kind("miou", "miou_error", "Patch mIoU")
+KINDS = (RECALL, ZERO_SHOT, MIOU, KNN)
 
 
 def main_kind(row: Mapping[str, Any]) -> Kind | None:

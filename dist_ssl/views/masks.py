@@ -29,7 +29,7 @@ class CropsWithMasks(RandomCrops):
         numbers, views = mask.numbered(self.classes), []
         for side, scale, own in zip(self.sizes, self.scales, draws, strict=True):
             box_draws, mirrored, upside_down, quarters, _ = own
-            view = _nearest(numbers, crop_box(*source.size, scale, box_draws), source.size, side)
+            view = nearest(numbers, crop_box(*source.size, scale, box_draws), source.size, side)
             view = view[:, ::-1] if mirrored else view
             views.append(turned(view[..., None], upside_down, quarters)[..., 0])
         return views
@@ -50,10 +50,14 @@ class WholeWithMask(CentreCrop):
 
 @dataclass(frozen=True)
 class MaskValues(NoViews):
-    """Opens no image."""
+    """Opens no image. Refuses a value that `classes` lack, if they are known."""
+
+    classes: MaskClasses | None = None
 
     def cut_mask(self, mask: Mask, source: None, draws: None) -> dict[int, int | None]:
         """Each code of the mask, with that of its colour if the mask has a palette."""
+        if self.classes:
+            mask.numbered(self.classes)
         values = mask.values().tolist()
         if mask.palette is None:
             return dict.fromkeys(values)
@@ -73,7 +77,7 @@ def check_shape(mask: Mask, image_size: tuple[int, int]) -> None:
         )
 
 
-def _nearest(numbers: np.ndarray, box: Box, image_size: tuple[int, int], side: int) -> np.ndarray:
+def nearest(numbers: np.ndarray, box: Box, image_size: tuple[int, int], side: int) -> np.ndarray:
     """The mask's pixel under the centre of each of a view's. `box` is in the image's pixels."""
     left, top, right, bottom = box
     centres = (np.arange(side) + 0.5) / side

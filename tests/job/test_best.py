@@ -7,8 +7,8 @@ import safetensors.torch
 from torch.testing import assert_close
 
 import dist_ssl
+from dist_ssl.evaluation import sets
 from dist_ssl.models.weights import Weights
-from dist_ssl.monitoring import evaluator
 from dist_ssl.reporting.verdict import verdict
 from dist_ssl.runs.best import find_best
 from dist_ssl.training.step import Step
@@ -18,13 +18,13 @@ from tests.rigs.runs import TINY, contents
 @pytest.fixture
 def train(tmp_path, shards, test_photos, monkeypatch):
     """Real runs of six steps, whose evaluations at every second step give `scores` in turn."""
-    knn_score = evaluator.knn_score
+    knn_score = sets.knn_score
 
     def launch(scores, settings=(), name="run"):
         def scripted(*arguments):
             return knn_score(*arguments)._replace(top1=scores.pop(0), error=1.5)
 
-        monkeypatch.setattr(evaluator, "knn_score", scripted)
+        monkeypatch.setattr(sets, "knn_score", scripted)
         common = {"run_dir": tmp_path / name, "data.train": shards, "eval.train": test_photos}
         common |= {"train.steps": 6, "eval.every_epochs": 0.5, "log.pictures": False}
         common |= {"checkpoint.every_steps": 1, "checkpoint.keep": 9}
