@@ -243,7 +243,9 @@ class Eval(Section):
     focal_gamma: NotNegative = 0.0
     """Above 0, the probe uses focal loss."""
     part_size: Count = 4096
-    """Images per Parquet file of `embed`."""
+    """Images per Parquet file of `embed`. With `patches`, the default shrinks to 256 MB a file."""
+    patches: bool = False
+    """`embed` also writes each image's grid of patch features."""
 
 
 class Log(Section):

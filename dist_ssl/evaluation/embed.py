@@ -1,27 +1,73 @@
 """`embed`: each image's features to a folder of Parquet files."""
 
+import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
+from torch import Tensor, nn
 
+from dist_ssl.config.schema import Eval
 from dist_ssl.evaluation.each_sample import Output, write_each_sample
 from dist_ssl.evaluation.embedding_folder import EmbeddingFolder
 from dist_ssl.evaluation.features import Block, Extractor
 from dist_ssl.evaluation.of_run import Opened
+from dist_ssl.models.tokens import with_patches
+
+_BYTES_OF_A_PART = 2**28
 
 
 class Embeddings(Output):
+    """The `features` of its blocks hold the values of each of its columns in turn."""
+
     command, contents, activity = "embed", "embeddings", "Embedding"
 
     def __init__(self, extractor: Extractor, opened: Opened, folder: EmbeddingFolder) -> None:
+        self._shapes: dict[str, tuple[int, ...]] = {"embedding": (extractor.width,)}
+        if extractor.config.eval.patches:
+            self._shapes["patches"] = extractor.patch_shape
+            extractor = _giving_patches(extractor)
         super().__init__(extractor, opened, folder)
-        self.schema = pa.schema({"embedding": pa.list_(pa.float32(), extractor.width)})
+        self.schema = pa.schema(
+            {name: _as_lists(np.empty((0, *shape))).type for name, shape in self._shapes.items()}
+        )
 
     def columns(self, block: Block) -> dict[str, Any]:
-        features = block.features.numpy().astype(np.float32)
-        return {"embedding": pa.FixedSizeListArray.from_arrays(features.ravel(), features.shape[1])}
+        parts = block.features.split(list(map(math.prod, self._shapes.values())), dim=1)
+        return {
+            name: _as_lists(values.numpy().reshape(len(values), *shape))
+            for (name, shape), values in zip(self._shapes.items(), parts, strict=True)
+        }
+
+
+class _FollowedByPatches(nn.Module):
+    def __init__(self, backbone: nn.Module) -> None:
+        super().__init__()
+        self.backbone = backbone
+
+    def forward(self, images: Tensor) -> Tensor:
+        pooled, patches = with_patches(self.backbone, images)
+        return torch.cat([pooled, patches.flatten(1)], dim=1)
+
+
+def _giving_patches(extractor: Extractor) -> Extractor:
+    config, settings = extractor.config, extractor.config.eval
+    if settings.part_size == Eval().part_size:
+        rows = max(1, _BYTES_OF_A_PART // (4 * math.prod(extractor.patch_shape)))
+        settings = settings.model_copy(update={"part_size": min(rows, settings.part_size)})
+    config = config.model_copy(update={"eval": settings})
+    return replace(extractor, backbone=_FollowedByPatches(extractor.backbone), config=config)
+
+
+def _as_lists(values: np.ndarray) -> pa.Array:
+    """`(N, ...)` to N nested lists of float32, of fixed lengths."""
+    lists = pa.array(values.astype(np.float32).ravel())
+    for length in reversed(values.shape[1:]):
+        lists = pa.FixedSizeListArray.from_arrays(lists, length)
+    return lists
 
 
 embed = partial(write_each_sample, Embeddings)

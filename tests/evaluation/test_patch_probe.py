@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 import torch.nn.functional as F
@@ -86,6 +87,18 @@ def test_a_run_is_judged_by_miou_and_draws_its_patches(run, sets):
     assert len(sheets) == 2
     # Two steps change little, so the colours must be near each other too.
     assert np.abs(sheets[0][100:] - sheets[1][100:].astype(int)).mean() < 10 < sheets[0][100:].std()
+
+
+def test_embed_adds_the_patches_of_the_view_that_it_embeds(run, sets, tmp_path):
+    data, settings = sets["eval.test"], {"eval.fit": "stretch", "eval.part_size": 4}
+    dist_ssl.embed(run, data, tmp_path / "plain", settings)
+    dist_ssl.embed(run, data, tmp_path / "patches", settings | {"eval.patches": True})
+    plain, table = (pq.read_table(tmp_path / name) for name in ("plain", "patches"))
+    assert table.drop_columns("patches").equals(plain)
+    vit, preprocess = dist_ssl.load_backbone(run, {"eval.fit": "stretch"})
+    images = torch.stack([preprocess(data / path) for path in table["path"].to_pylist()])
+    grids = vit.forward_features(images)[:, 1:].view(11, 8, 8, 16).detach()
+    np.testing.assert_allclose(table["patches"].to_pylist(), grids, atol=1e-5)
 
 
 def test_a_convnet_on_partly_masked_sensor_images_with_no_test_set(tmp_path, monkeypatch):
