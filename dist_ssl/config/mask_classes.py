@@ -17,6 +17,7 @@ COLOUR = 1 << 24
 # The code of a pixel that the file itself marks as unknown.
 NO_DATA = -1
 _LARGEST_16_BIT = 2**16 - 1
+_FEW = 32
 
 Setting = list[str] | dict[str, str | None]
 
@@ -63,13 +64,12 @@ class MaskClasses:
 
     @classmethod
     def of_values(cls, found: Collection[int]) -> Self:
-        """Each class is named by its value, which is also its number if all are below 255."""
+        """Each class is named by its value, which is also its number unless they lie far apart."""
         values = set(found) - {NO_DATA}
-        # With 255 unlabelled, black and white masks would have a single class.
-        if values in ({0, UNLABELLED}, {0, _LARGEST_16_BIT}):
+        if _are_spread_to_white(sorted(values)):
             return cls.of({value: str(value) for value in values})
         values -= {UNLABELLED, _LARGEST_16_BIT}
-        if values and max(values) < MOST_CLASSES:
+        if values and max(values) < min(MOST_CLASSES, _FEW + 2 * len(values)):
             values = set(range(max(values) + 1))
         return cls.of({_LARGEST_16_BIT: None} | {value: str(value) for value in values})
 
@@ -93,6 +93,13 @@ class MaskClasses:
     def stored(self, numbers: np.ndarray) -> np.ndarray:
         """Class numbers to the codes of the user's own masks, as uint8 where they fit."""
         return np.array(self.stored_codes, np.min_scalar_type(max(self.stored_codes)))[numbers]
+
+
+def _are_spread_to_white(values: list[int]) -> bool:
+    """As 0 and 255, or 0, 128 and 255, are saved to be seen. White is then a class."""
+    if not (2 <= len(values) <= _FEW and values[0] == 0):
+        return False
+    return values[-1] in (UNLABELLED, _LARGEST_16_BIT) and int(np.ptp(np.diff(values))) <= 1
 
 
 def _checked(setting: Setting) -> Setting:

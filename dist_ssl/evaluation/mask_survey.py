@@ -8,7 +8,7 @@ import numpy as np
 
 from dist_ssl.catalogue.dataset import Dataset
 from dist_ssl.catalogue.selection import some
-from dist_ssl.config.mask_classes import COLOUR, MOST_CLASSES, MaskClasses, text_of
+from dist_ssl.config.mask_classes import COLOUR, MOST_CLASSES, UNLABELLED, MaskClasses, text_of
 from dist_ssl.config.schema import Config
 from dist_ssl.console import say
 from dist_ssl.distributed.world import World
@@ -20,6 +20,7 @@ from dist_ssl.loading.masks import WHERE, has_masks
 from dist_ssl.views.masks import MaskValues
 
 _MASKS_AT_ONCE = 256
+_LIGHT_GREYS = range(190, UNLABELLED)
 # A code, and that of its colour if it is a place in a palette.
 _Value = tuple[int, int | None]
 
@@ -88,7 +89,14 @@ def _classes_of(found: set[_Value], origin: str) -> MaskClasses:
     if classes is None or len(classes) > MOST_CLASSES:
         raise Unscorable(
             f"{origin} hold {len(codes):,} different values, and the limit is {MOST_CLASSES} "
-            "classes. Save class numbers, and not the numbers of objects or blurred edges."
+            "classes. Save the numbers of classes, and not those of objects."
+        )
+    is_near_white = any(code in _LIGHT_GREYS for code in codes)
+    if is_near_white and UNLABELLED in codes and UNLABELLED not in classes.stored_codes:
+        raise Unscorable(
+            f"{origin} hold greys up to white ({some(list(map(str, codes)))}), as blurred edges "
+            "give. Resize masks only by their nearest pixel. If these are classes, list them in "
+            "data.mask_classes."
         )
     if len(set(classes.stored_codes).intersection(codes)) < 2:
         raise Unscorable(

@@ -91,6 +91,20 @@ def test_black_and_white_are_two_classes(content):
     np.testing.assert_array_equal(read_mask(prediction_png(numbers, classes)).codes, mask.codes)
 
 
+@pytest.mark.parametrize(
+    ("values", "classes"),
+    [
+        ("0 1 255", "0 1"),
+        ("1 4", "0 1 2 3 4"),
+        ("0 127 255", "0 127 255"),
+        ("0 85 170 255", "0 85 170 255"),
+        ("10 20 80 255", "10 20 80"),
+    ],
+)
+def test_which_values_are_classes(values, classes):
+    assert MaskClasses.of_values(list(map(int, values.split()))).names == tuple(classes.split())
+
+
 def test_large_values_are_numbered_in_order():
     mask = read_mask(masked.png(np.where(IS_KNOWN, MASK * np.uint16(300), 65535)))
     classes = MaskClasses.of_values(mask.values().tolist())

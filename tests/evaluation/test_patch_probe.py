@@ -135,6 +135,10 @@ def test_a_table_with_labels_and_masks_gives_both_scores(run, sets, tmp_path):
     assert {"miou", "knn_top1", "linear_top1"} <= scores.keys()
 
 
+def blurred(mask):
+    return files.encode(Image.fromarray((mask == 1) * np.uint8(255)).resize((100, 75)))
+
+
 def reordered_palette(mask):
     order = np.random.default_rng(int(mask.sum())).permutation(3)
     image = Image.fromarray(order[mask % 3].astype(np.uint8))
@@ -147,10 +151,11 @@ def reordered_palette(mask):
     [
         (lambda mask: masked.png(masked.TINTS[mask % 3]), "colours.*#2828c8.*data.mask_classes"),
         (reordered_palette, "palettes that give one colour different numbers"),
+        (blurred, "greys up to white.*as blurred edges give"),
         (lambda mask: masked.png(mask * 0), "fewer than two classes"),
         (lambda mask: masked.png(mask[:, :24]), "is 32 x 24 px and its mask 24 x 24"),
     ],
-    ids=["colours", "palettes", "one class", "shape"],
+    ids=["colours", "palettes", "blurred", "one class", "shape"],
 )
 def test_unclear_masks_are_refused(run, tmp_path, saved, words):
     for path in (masked.write_masked(tmp_path, 5) / "masks").iterdir():
