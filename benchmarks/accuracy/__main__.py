@@ -14,6 +14,7 @@ from dist_ssl.config.loading import load_config
 from dist_ssl.processes.workers import usable_cores
 
 SPLITS, PEER, PLOTTED = ("train", "test"), "lightly", "convnet"
+WITH_CURVES = (PLOTTED, "full")
 # The quickest for each on two cores.
 LAYOUTS = {"plain": "2x1+0", "fast": "1x2+0", PEER: "1x1+2"}
 # Seed by seed, so that a machine's drift hits the recipes alike. The peer is slow, and runs once.
@@ -44,7 +45,7 @@ def report(results: Path) -> None:
     for race, (data, recipes) in RACES.items():
         runs = {
             name: [
-                scored(it.parent, results / data, whole_curve=race == PLOTTED and not number)
+                scored(it.parent, results / data, whole_curve=race in WITH_CURVES and not number)
                 for number, it in enumerate(finished)
             ]
             for name in recipes

@@ -14,6 +14,8 @@ _RESNET = "views.size=28 model.backbone=benchmarks.accuracy.resnet:ResNet8"
 _VIT = "views.size=28 model.backbone=timm/test_vit model.args.patch_size=4 model.args.depth=2"
 _ON_A_GPU = "model.backbone=resnet18_cifar train.replay=true"
 _DROPPING = f"{_VIT} views.token_drop=0.5"
+_AT_LENGTH = "train.epochs=100 train.batch_size=512 optim.lr=6e-3 method.temperature=0.5"
+_AT_LENGTH += " views.min_scale=0.15 views.start_size=20"
 
 RACES = {
     "convnet": Race("cifar", _CIFAR),
@@ -39,7 +41,7 @@ RACES = {
         "cifar",
         {
             "plain": "cifar10/simclr train.replay=true",
-            "fast": f"cifar10/fast {_ON_A_GPU} train.epochs=100 optim.lr=1e-2",
+            "fast": f"cifar10/fast {_ON_A_GPU} {_AT_LENGTH}",
         },
     ),
 }

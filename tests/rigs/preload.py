@@ -12,6 +12,7 @@ from dist_ssl.reporting.curves import TEMPLATES
 _LATE_IMPORTS = (
     *("dist_ssl.cli", "dist_ssl.job.launch", "dist_ssl.evaluation.embed"),
     *("timm", "pytest", "s3fs", "hypothesis.strategies", "torch._dynamo.testing"),
+    *("numpy.ma", "numpy.ctypeslib"),
     *("torch._inductor.compile_fx", "torch.utils._sympy.functions", "tests.rigs.plugins"),
 )
 for module in _LATE_IMPORTS:
@@ -19,7 +20,8 @@ for module in _LATE_IMPORTS:
 for method in BUILT_IN:
     importlib.import_module(f"dist_ssl.methods.{method}")
 load_config("demo")
-TEMPLATES.get_template("report.html")
+for template in TEMPLATES.list_templates(extensions=["html"]):
+    TEMPLATES.get_template(template)
 Image.preinit()
 # Else the collector would touch, and so copy, the pages that all ranks share.
 gc.freeze()
