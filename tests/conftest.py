@@ -3,9 +3,11 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from dist_ssl.processes.collector import collect_old_objects_rarely
 from tests.rigs import ENVIRONMENT, files, jobs, runs
 from tests.rigs.buckets import minio, s3  # noqa: F401
 
+collect_old_objects_rarely()
 settings.register_profile(
     "seeded",
     derandomize=True,

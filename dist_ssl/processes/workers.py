@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
 from dist_ssl.errors import Failure, UserError, as_failure
+from dist_ssl.processes.collector import collect_old_objects_rarely
 from dist_ssl.processes.sharing import parcel, unwrap
 from dist_ssl.processes.signals import STOP_SIGNALS, die_with
 
@@ -143,6 +144,7 @@ def _cannot_travel(error: Exception) -> UserError:
 def _serve() -> None:
     parent, pipe_descriptor, parcel_descriptor = map(int, sys.argv[1:4])
     die_with(parent)
+    collect_old_objects_rarely()
     pipe = Connection(pipe_descriptor)
     tasks: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 

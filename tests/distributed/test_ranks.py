@@ -140,7 +140,11 @@ def two_steps(world, shards):
             with feed_without_a_teachers_pass(dataset, order, step, world) as feed:
                 loss = [step(feed.next()).loss for _ in range(2)][-1]
             network = step.state.network
-            gradients = {key: it.grad for key, it in network.named_parameters() if it.requires_grad}
+            # A view would be pickled with DDP's whole bucket.
+            gradients = {
+                name: None if weight.grad is None else weight.grad.clone()
+                for name, weight in network.named_parameters()
+            }
             results[name, chunk] = (
                 sum_over_ranks(loss) / world.size,
                 gradients,
