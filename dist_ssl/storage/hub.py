@@ -78,6 +78,9 @@ class Hub(Service):
     def open(self, url: str) -> AbstractContextManager[Stream]:
         return self._web.open(self._address(url))
 
+    def read_part(self, url: str, start: int, stop: int | None) -> bytes:
+        return self._web.read_part(self._address(url), start, stop)
+
     def _address(self, url: str) -> str:
         place = _Place.of(url)
         kind = "" if place.kind == "models" else f"{place.kind}/"

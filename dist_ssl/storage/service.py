@@ -55,6 +55,9 @@ class Service(ABC):
     def open(self, url: str) -> AbstractContextManager[Stream]:
         """The whole file from its start, so that the server need not support ranges."""
 
+    @abstractmethod
+    def read_part(self, url: str, start: int, stop: int | None) -> bytes: ...
+
     def wait_for(self, work: Callable[[], Awaitable[T]]) -> T:
         """Run one short exchange on fsspec's thread."""
 

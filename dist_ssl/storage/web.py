@@ -10,7 +10,7 @@ from aiohttp import ClientError, ClientResponse, ClientTimeout
 from fsspec.implementations.http import HTTPFileSystem
 from yarl import URL
 
-from dist_ssl.storage.faults import Refusal
+from dist_ssl.storage.faults import FileFault, Refusal
 from dist_ssl.storage.service import BLOCK, Entry, Service, Stream
 
 
@@ -47,6 +47,13 @@ class Web(Service):
         with self.request(url) as response:
             yield self.body(response)
 
+    def read_part(self, url: str, start: int, stop: int | None) -> bytes:
+        wanted = {"Range": f"bytes={start}-{'' if stop is None else stop - 1}"}
+        with self.request(url, headers=wanted) as response:
+            if response.status != 206 and (start or stop != response.content_length):
+                raise FileFault("is on a server that takes no range requests. Download it")
+            return self.wait_for(response.read)
+
     def body(self, response: ClientResponse) -> Stream:
         stream = self.stream(response.content.read)
         if response.headers.get("Content-Encoding", "").lower() in ("gzip", "x-gzip"):
@@ -54,10 +61,12 @@ class Web(Service):
         return stream
 
     @contextmanager
-    def request(self, url: str, method: str = "GET") -> Iterator[ClientResponse]:
+    def request(
+        self, url: str, method: str = "GET", headers: dict[str, str] | None = None
+    ) -> Iterator[ClientResponse]:
         # A signed URL must go out letter for letter.
         address = URL(url, encoded="?" in url)
-        response = self.wait_for(lambda: self._session.request(method, address))
+        response = self.wait_for(lambda: self._session.request(method, address, headers=headers))
         try:
             if response.status >= 400:
                 body = self.stream(response.content.read).raw.read(4096)
