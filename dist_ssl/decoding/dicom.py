@@ -7,7 +7,7 @@ import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -16,12 +16,14 @@ from dist_ssl.decoding.limits import BadImage, check_size, check_values, faults_
 from dist_ssl.decoding.stored import UINT8, UINT16, Span, as_native, inverted, of_numbers, span_of
 from dist_ssl.errors import missing_extra
 
-_DEFLATED = b"1.2.840.10008.1.2.1.99"
+DEFLATED = b"1.2.840.10008.1.2.1.99"
 # After the preamble, the prefix and the element that gives the length of the file's own header.
 _FILE_HEADER = 144
+# Enough to tell the format.
+START_BYTES = 134
 _FLOATS = {"FloatPixelData": "f4", "DoubleFloatPixelData": "f8"}
 # Their values are measurements. A window is one way to look at them, and their depth means nothing.
-_MEASURING = ("CT", "MR", "PT", "NM", "RTDOSE")
+MEASURING = ("CT", "MR", "PT", "NM", "RTDOSE")
 _silence = threading.Lock()
 
 
@@ -29,19 +31,36 @@ def is_dicom(content: bytes) -> bool:
     return content[128:134] == b"DICM\x02\0"
 
 
+def read_file(content: bytes) -> Any:
+    """pydicom's data set."""
+    with discreetly("its DICOM header is damaged"):
+        check_inflated_size(content)
+        file = with_pydicom(io.BytesIO(content))
+        if not any(name in file for name in ("PixelData", *_FLOATS)):
+            raise BadImage("it is a DICOM file without an image")
+    return file
+
+
+def with_pydicom(stream: IO[bytes], **options: Any) -> Any:
+    try:
+        from pydicom import dcmread
+    except ImportError:
+        raise missing_extra("Reading DICOM images", "dicom") from None
+    return dcmread(stream, **options)
+
+
+def count_frames(file: Any) -> int:
+    return int(file.get("NumberOfFrames") or 1)
+
+
 class Dicom:
-    def __init__(self, content: bytes, former: bool = False) -> None:
-        try:
-            from pydicom import dcmread
-        except ImportError:
-            raise missing_extra("Reading DICOM images", "dicom") from None
-        with _discreetly("its DICOM header is damaged"):
-            _check_inflated_size(content)
-            self._file = file = dcmread(io.BytesIO(content))
-            if not any(it in file for it in ("PixelData", *_FLOATS)):
-                raise BadImage("it is a DICOM file without an image")
-            if int(file.get("NumberOfFrames") or 1) > 1:
-                raise BadImage("it holds several frames. Save each frame as a file of its own")
+    """One image of what `read_file` gives. `frame` chooses among several."""
+
+    def __init__(self, file: Any, former: bool = False, frame: int | None = None) -> None:
+        with discreetly("its DICOM header is damaged"):
+            if frame is None and count_frames(file) > 1:
+                raise BadImage("it holds several frames, which only a file of its own may")
+            self._file, self._frame = file, (frame := frame or 0)
             self.size = (int(file.Columns), int(file.Rows))
             self._former, self._raw_type = former, _raw_type(file)
             self._has_palette = file.PhotometricInterpretation == "PALETTE COLOR"
@@ -49,11 +68,11 @@ class Dicom:
             self.profile = None if former else file.get("ICCProfile")
             channels = int(file.SamplesPerPixel)
             is_grey = channels == 1 and not self._has_palette
-            self._rescale = _rescale(file) if is_grey else None
+            self._rescale = _rescale(file, frame) if is_grey else None
             self._padding = _padding(file, self._raw_type, former) if is_grey else None
             if is_grey and not former:
                 self._is_inverted |= file.get("PresentationLUTShape") == "INVERSE"
-                self._rescale = self._rescale or _real_world(file)
+                self._rescale = self._rescale or _real_world(file, frame)
             if self._has_palette:
                 is_wide = former and file.RedPaletteColorLookupTableDescriptor[2] > 8
                 self.stored = of_numbers(3, UINT16 if is_wide else UINT8)
@@ -72,8 +91,8 @@ class Dicom:
     def values(self) -> np.ndarray:
         from pydicom.pixels import apply_color_lut
 
-        with _discreetly("its DICOM pixels are damaged"):
-            raw = _decoded(self._file, self._former)
+        with discreetly("its DICOM pixels are damaged"):
+            raw = _decoded(self._file, self._frame, self._former)
             if self._has_palette:
                 values = apply_color_lut(raw, self._file)[..., :3]
                 # Some scanners put 8-bit colours into a table of 16.
@@ -107,13 +126,13 @@ class Dicom:
     def _span(self) -> Span | None:
         """Black and white among the mapped values: by the window, or else by the depth."""
         file, modality = self._file, self._file.get("Modality")
-        if modality in _MEASURING or (self._rescale and not modality):
+        if modality in MEASURING or (self._rescale and not modality):
             return None
         slope, intercept = self._rescale or (1, 0)
         bits, dtype = file.get("BitsStored", 0), self._raw_type
         if tables := file.get("ModalityLUTSequence"):
             (slope, intercept), bits, dtype = (1, 0), tables[0].LUTDescriptor[2], UINT16
-        window = _window(file) if file.SamplesPerPixel == 1 else None
+        window = _window(file, self._frame) if file.SamplesPerPixel == 1 else None
         if window is None:
             depth = span_of(dtype, bits)
             ends = [slope * end + intercept for end in depth or ()]
@@ -133,24 +152,23 @@ def _raw_type(file: Any) -> np.dtype:
     return np.dtype(f"{'i' if file.PixelRepresentation else 'u'}{max(1, file.BitsAllocated // 8)}")
 
 
-def _innermost(file: Any, sequence: str) -> Any:
+def of_frame(file: Any, frame: int, sequence: str) -> Any:
     """Enhanced files keep with the frame what others keep at the top."""
-    places = [file]
-    for name in ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"):
-        for group in file.get(name) or []:
-            places += group.get(sequence) or []
-    return places[-1]
+    shared = file.get("SharedFunctionalGroupsSequence") or []
+    own = (file.get("PerFrameFunctionalGroupsSequence") or [])[frame : frame + 1]
+    places = [place for group in (*shared, *own) for place in group.get(sequence) or []]
+    return places[-1] if places else file
 
 
-def _rescale(file: Any) -> tuple[float, float] | None:
-    place = _innermost(file, "PixelValueTransformationSequence")
+def _rescale(file: Any, frame: int) -> tuple[float, float] | None:
+    place = of_frame(file, frame, "PixelValueTransformationSequence")
     return _line(place.get("RescaleSlope"), place.get("RescaleIntercept"))
 
 
-def _real_world(file: Any) -> tuple[float, float] | None:
+def _real_world(file: Any, frame: int) -> tuple[float, float] | None:
     """The way to physical units in a file that has no rescale: a dose, or a map of a parameter."""
     name = "RealWorldValueMappingSequence"
-    place = _innermost(file, name)
+    place = of_frame(file, frame, name)
     place = (place.get(name) or [place])[0]
     slope = place.get("RealWorldValueSlope") or file.get("DoseGridScaling")
     return _line(slope, place.get("RealWorldValueIntercept"))
@@ -161,9 +179,9 @@ def _line(slope: Any, intercept: Any) -> tuple[float, float] | None:
     return None if line == (1, 0) else line
 
 
-def _window(file: Any) -> Span | None:
+def _window(file: Any, frame: int) -> Span | None:
     """The values that a viewer spreads from black to white, by the first window or table."""
-    place = _innermost(file, "FrameVOILUTSequence")
+    place = of_frame(file, frame, "FrameVOILUTSequence")
     with suppress(TypeError, ValueError, LookupError):  # Viewers pass over one that is broken.
         centre, width = (
             float(np.ravel(place.get(it))[0]) for it in ("WindowCenter", "WindowWidth")
@@ -186,7 +204,7 @@ def _padding(file: Any, dtype: np.dtype, former: bool) -> list[float] | None:
     return np.array([end for end in ends if end is not None]).astype(dtype).tolist()
 
 
-def _decoded(file: Any, former: bool) -> np.ndarray:
+def _decoded(file: Any, frame: int, former: bool) -> np.ndarray:
     """One decoder for each compression, so that the pixels do not depend on what is installed."""
     from pydicom import uid
     from pydicom.encaps import get_frame
@@ -200,16 +218,17 @@ def _decoded(file: Any, former: bool) -> np.ndarray:
         if syntax in uid.JPEG2000TransferSyntaxes:
             if not is_installed:
                 raise missing_extra("Reading DICOM images in JPEG 2000", "dicom")
-            jpeg2000.header(get_frame(file.PixelData, 0, number_of_frames=1))  # Checks its size.
+            # This checks its size.
+            jpeg2000.header(get_frame(file.PixelData, frame, number_of_frames=count_frames(file)))
         elif not (former and is_installed):  # Decoders of lossy JPEG round in their own ways.
-            return dicom_jpeg.pixel_array(file)
-    return pixel_array(file, index=0, decoding_plugin=plugin)
+            return dicom_jpeg.pixel_array(file, frame)
+    return pixel_array(file, index=frame, decoding_plugin=plugin)
 
 
-def _check_inflated_size(content: bytes) -> None:
+def check_inflated_size(content: bytes) -> None:
     """pydicom inflates such a file whole, before it reads any of it."""
     start = _FILE_HEADER + int.from_bytes(content[_FILE_HEADER - 4 : _FILE_HEADER], "little")
-    if _DEFLATED in content[:start]:
+    if DEFLATED in content[:start]:
         inflater, rest, size = zlib.decompressobj(-zlib.MAX_WBITS), content[start:], 0
         while rest and not inflater.eof:
             size += len(inflater.decompress(rest, 2**24))
@@ -218,7 +237,7 @@ def _check_inflated_size(content: bytes) -> None:
 
 
 @contextmanager
-def _discreetly(reason: str) -> Iterator[None]:
+def discreetly(reason: str) -> Iterator[None]:
     """pydicom quotes the header in its errors, warnings and log records."""
     logger = logging.getLogger("pydicom")
     with _silence, warnings.catch_warnings(action="ignore"), faults_as_bad_image(reason):

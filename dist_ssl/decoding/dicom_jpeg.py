@@ -22,12 +22,12 @@ def _decoder_for(syntax: Any) -> Any:
     return decoder
 
 
-def pixel_array(file: Any) -> np.ndarray:
+def pixel_array(file: Any, frame: int) -> np.ndarray:
     try:
         import imagecodecs  # noqa: F401
     except ImportError:
         raise missing_extra("Reading DICOM images with this compression", "dicom") from None
-    return _decoder_for(file.file_meta.TransferSyntaxUID).as_array(file, index=0)[0]
+    return _decoder_for(file.file_meta.TransferSyntaxUID).as_array(file, index=frame)[0]
 
 
 def is_available(syntax: str) -> bool:

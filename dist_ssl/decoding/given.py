@@ -54,7 +54,7 @@ def _read(path: Path, name: str) -> bytes:
     if not os.path.isfile(path):
         raise UserError(f"{name} is the path {str(path)[:500]!r}, and no file is there.")
     try:
-        check_size(path.stat().st_size)
+        check_size(path.stat().st_size, is_own_file=True)
         return path.read_bytes()
     except PermissionError as error:
         raise UserError(f"{name} is the path {path}: {error.strerror}.") from None

@@ -1,13 +1,15 @@
 """An image in any format: the RGB pixels that a viewer shows, and the values that it holds."""
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 from PIL import Image
 
-from dist_ssl.decoding import dicom, jpeg2000, npy, tiff
+from dist_ssl.decoding import dicom, jpeg2000, nifti, npy, tiff
 from dist_ssl.decoding.appearance import image_of
 from dist_ssl.decoding.limits import MOST_BYTES, BadImage, OtherFormat, check_size
 from dist_ssl.decoding.pictures import Box, Picture
-from dist_ssl.decoding.stored import Reader, Stored
+from dist_ssl.decoding.stored import Decoded, Levels, Reader, Stored
 from dist_ssl.errors import Failure
 
 __all__ = ["MOST_BYTES", "BadImage", "Box", "OtherFormat", "Photo", "check_size"]
@@ -17,12 +19,26 @@ EXTENSIONS = frozenset(
 )
 # Apart, since such files also lie beside photos without being samples, as embeddings do.
 SENSOR_EXTENSIONS = frozenset(("npy", "dcm", "dicom", "jp2", "j2k"))
+EVERY_EXTENSION = EXTENSIONS | SENSOR_EXTENSIONS
 _VIEWABLE = (Picture, tiff.Tiff)
 
 
 def is_image_name(name: str, extensions: frozenset[str] = EXTENSIONS) -> bool:
     stem, _, extension = name.rpartition("/")[2].rpartition(".")
     return bool(stem) and not stem.startswith("._") and extension.lower() in extensions
+
+
+def may_hold_several(name: str) -> bool:
+    """Whether it may be a scene, a volume or part of a series. DICOM files go by any name."""
+    extension = name.rpartition(".")[2].lower()
+    return extension in ("tif", "tiff", "dcm", "dicom") or extension not in EVERY_EXTENSION
+
+
+def is_scene_name(name: str) -> bool:
+    """Of the formats in which scenes and volumes come."""
+    base = name.rpartition("/")[2].lower()
+    endings = (*tiff.ENDINGS, *nifti.ENDINGS, ".dcm", ".dicom", ".ima")
+    return base.endswith(endings) and not base.startswith(".")
 
 
 def no_memory_for(name: str) -> Failure:
@@ -40,11 +56,17 @@ class Photo:
     the image reads as it did in version 0.2.0, which heeded less of a header.
     """
 
-    def __init__(self, source: bytes | Image.Image | np.ndarray, former: bool = False) -> None:
+    def __init__(
+        self, source: bytes | Image.Image | np.ndarray | Decoded, former: bool = False
+    ) -> None:
         self._former = former
         self._reader: Reader
         self.format: str | None
-        if isinstance(source, np.ndarray):
+        # For a tile or a slice: finds those of all its scene or volume, without the given values.
+        self.shared_levels: Callable[[Sequence[float]], Levels | None] = lambda no_data: None
+        if isinstance(source, Decoded):
+            self.format, self._reader = None, source
+        elif isinstance(source, np.ndarray):
             self.format, self._reader = None, npy.Array(source)
         elif isinstance(source, bytes) and (found := _special_reader(source, former)):
             self.format, self._reader = found
@@ -98,7 +120,7 @@ def _special_reader(content: bytes, former: bool) -> tuple[str, Reader] | None:
         return "NPY", npy.read(content)
     # Before TIFF, since the free bytes that open a DICOM file may hold a TIFF header.
     if dicom.is_dicom(content):
-        return "DCM", dicom.Dicom(content, former)
+        return "DCM", dicom.Dicom(dicom.read_file(content), former)
     if content.startswith(tiff.STARTS):
         return "TIFF", tiff.Tiff(content, former)
     if content.startswith(jpeg2000.STARTS):

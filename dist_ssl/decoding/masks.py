@@ -1,7 +1,7 @@
 """A mask's stored values. Nothing that changes how an image looks, such as a profile, applies."""
 
 import io
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -82,6 +82,13 @@ def mask_of(
     return Mask(codes, None if palette is None else _colour_codes(palette))
 
 
+def mask_of_page(values: np.ndarray, page: Any) -> Mask:
+    """`values` are a window of that TIFF page."""
+    if page.compression in _JPEG_IN_TIFF:
+        raise OtherFormat(_LOSSY)
+    return mask_of(values, *_no_data_and_palette(page))
+
+
 def encode_mask(mask: Mask) -> tuple[str, bytes]:
     """The extension and bytes of a file with this mask: a PNG if that can hold it, else a TIFF."""
     codes, file = mask.codes, io.BytesIO()
@@ -147,9 +154,13 @@ def _of_tiff(content: bytes) -> _Decoded:
         return _of_pillow(Image.open(io.BytesIO(content)))
     values = page.asarray(maxworkers=1)
     values = np.moveaxis(values, 0, -1) if page.axes == "SYX" else values
+    return upright(values, page.tags.valueof(_ORIENTATION, 1)), *_no_data_and_palette(page)
+
+
+def _no_data_and_palette(page: Any) -> tuple[float | None, np.ndarray | None]:
     has_palette = page.colormap is not None and page.dtype == np.uint8
     palette = (page.colormap.T >> 8).astype(np.uint8) if has_palette else None
-    return upright(values, page.tags.valueof(_ORIENTATION, 1)), tiff_tags.no_data(page), palette
+    return tiff_tags.no_data(page), palette
 
 
 def _whole_numbers(values: np.ndarray, no_data: float | None) -> np.ndarray:

@@ -49,6 +49,18 @@ def packed(content: bytes, max_side: int | None) -> tuple[str, bytes]:
     return _EXTENSIONS.get(kind, kind.lower()), buffer.getvalue()
 
 
+def encoded(photo: Photo) -> bytes:
+    """A file that holds a tile or a slice without loss: a PNG for a photo, and else a TIFF."""
+    stored, values, buffer = photo.stored, photo.values(), io.BytesIO()
+    is_photo = stored.plain and not stored.maybe_alpha and stored.no_data is None
+    if is_photo and stored.span in (None, (0, 255)):
+        image = Image.fromarray(values if stored.channels > 1 else values[..., 0])
+        image.save(buffer, "PNG", compress_level=1, icc_profile=photo.profile)
+    else:
+        _write_tiff(buffer, values, stored, photo.profile, compression="zlib")
+    return buffer.getvalue()
+
+
 def _shrunk(values: np.ndarray, size: tuple[int, int], stored: Stored, kind: str) -> np.ndarray:
     """Means over areas, which never leave the range of the values, with no data left out.
 
@@ -126,7 +138,11 @@ def _area_means(rows: np.ndarray, count: int) -> np.ndarray:
 
 
 def _write_tiff(
-    file: io.BytesIO, values: np.ndarray, stored: Stored, profile: bytes | None
+    file: io.BytesIO,
+    values: np.ndarray,
+    stored: Stored,
+    profile: bytes | None,
+    compression: str | None = None,
 ) -> None:
     from tifffile import imwrite
 
@@ -144,4 +160,6 @@ def _write_tiff(
         extratags=no_data,
         description=tiff_tags.description_of(stored),
         metadata=None,
+        compression=compression,
+        maxworkers=1,
     )

@@ -36,6 +36,16 @@ class Stored(NamedTuple):
     is_scan: bool = False
 
 
+class Levels(NamedTuple):
+    """What a sample of the values of one image, scene or volume says of their scale."""
+
+    # For each channel, the values that are its black and white.
+    ranges: list[Span]
+    # Values that no header names: for no data, and for a saturated sensor.
+    gaps: list[float]
+    ceilings: list[float]
+
+
 class Reader(Protocol):
     """One image whose header has been read."""
 
@@ -52,6 +62,21 @@ class Reader(Protocol):
 
     def values(self) -> np.ndarray:
         """Upright `(H, W, C)`, in the stored type."""
+
+
+class Decoded:
+    """A tile or a slice: values that have been cut from a file."""
+
+    def __init__(self, values: np.ndarray, stored: Stored, profile: bytes | None = None) -> None:
+        self._values, self.stored, self.profile = values, stored, profile
+        self.size = (values.shape[1], values.shape[0])
+
+    def values(self) -> np.ndarray:
+        return self._values
+
+    def cropped(self, box: tuple[int, int, int, int]) -> "Decoded":
+        left, top, right, bottom = box
+        return Decoded(self._values[top:bottom, left:right], self.stored, self.profile)
 
 
 def of_numbers(channels: int, dtype: np.dtype, no_data: float | None = None) -> Stored:

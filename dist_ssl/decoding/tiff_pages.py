@@ -1,4 +1,4 @@
-"""Which pages of a TIFF file make up its one image."""
+"""Which pages of a TIFF file make up its image, and which of their axes are channels."""
 
 import math
 from typing import Any
@@ -16,12 +16,22 @@ _MOST_PAGES = 16 * MOST_CHANNELS
 
 def find_image(file: Any) -> tuple[list[Any], str, tuple[int, int], int]:
     """tifffile's pages or series, the axes of their stacked arrays, the size, the channels."""
+    if file.pages.is_multipage and len(file.pages) > _MOST_PAGES:
+        raise _unclear(f"{len(file.pages):,} pages")
+    parts, axes, shape = find_pages(file)
+    if slice_axes(axes, shape):
+        raise _unclear(f"a stack of shape {shape} with the axes {axes}")
+    size = shape[axes.index("X")], shape[axes.index("Y")]
+    channels = math.prod(shape[place] for place, axis in enumerate(axes) if axis not in "YX")
+    return parts, axes, size, channels
+
+
+def find_pages(file: Any) -> tuple[list[Any], str, tuple[int, ...]]:
+    """tifffile's pages or series, and the axes and the shape of their stacked arrays."""
     first = file.pages.first
     # Working out the series takes as long as decoding a tile.
     if not file.pages.is_multipage and not first.is_imagej and "truncated" not in first.description:
-        return [first], first.axes, *_size_and_channels(first.axes, first.shape)
-    if len(file.pages) > _MOST_PAGES:
-        raise _unclear(f"{len(file.pages):,} pages")
+        return [first], first.axes, first.shape
     images = [it for it in file.series if not it.keyframe.is_mask]
     largest = max(images, key=lambda it: it.keyframe.imagewidth * it.keyframe.imagelength)
     parts = [it for it in images if it is largest or not _is_preview(it, largest)]
@@ -29,13 +39,26 @@ def find_image(file: Any) -> tuple[list[Any], str, tuple[int, int], int]:
     # Given an (H, W, C) array and nothing else, tifffile writes a page for each row.
     if axes == "QYX" and (shape[2] <= _MOST_UNNAMED_PAGES or shape[0] == shape[1]):
         axes = "YXC" if channel_axis(shape) == 2 else axes
-    if any(page is None for page in largest.pages):
+    if file.is_ome and any(page is None for page in largest.pages):
         raise BadImage("some of its planes are in other files. Save each image as one file")
     if len(parts) > 1:
         if file.is_ome or any((it.shape, it.dtype) != (shape, largest.dtype) for it in parts):
             raise _unclear(f"{len(parts)} images")
         axes, shape = "I" + axes, (len(parts), *shape)
-    return parts, axes, *_size_and_channels(axes, shape)
+    return parts, axes, shape
+
+
+def slice_axes(axes: str, shape: tuple[int, ...]) -> list[int]:
+    """The places of the axes along which slices or frames follow each other."""
+    others = [place for place, axis in enumerate(axes) if axis not in "YX" and shape[place] > 1]
+    found = [place for place in others if axes[place] not in _CHANNEL_AXES]
+    unnamed = [place for place in found if axes[place] in _UNNAMED_AXES]
+    if unnamed and len(found) > 1:
+        raise _unclear(f"a stack of shape {shape} with the axes {axes}")
+    are_channels = unnamed == others and all(
+        shape[place] <= _MOST_UNNAMED_PAGES for place in unnamed
+    )
+    return [] if are_channels else found
 
 
 def find_mask(file: Any, image: Any) -> Any:
@@ -43,8 +66,9 @@ def find_mask(file: Any, image: Any) -> Any:
     if not file.pages.is_multipage:
         return None
     size = (image.imagelength, image.imagewidth)
-    masks = (series.keyframe for series in file.series if series.keyframe.is_mask)
-    return next((page for page in masks if page.shape == size), None)
+    masks = (series for series in file.series if series.keyframe.is_mask)
+    pages = (level.keyframe for series in masks for level in series.levels)
+    return next((page for page in pages if page.shape == size), None)
 
 
 def _is_preview(series: Any, largest: Any) -> bool:
@@ -57,19 +81,9 @@ def _is_preview(series: Any, largest: Any) -> bool:
     return page.is_reduced or is_extra or abs(page.imagelength - height) <= 2
 
 
-def _size_and_channels(axes: str, shape: tuple[int, ...]) -> tuple[tuple[int, int], int]:
-    others = [it for it in zip(axes, shape, strict=True) if it[0] not in "YX" and it[1] > 1]
-    count = math.prod(length for _, length in others)
-    named = all(axis in _CHANNEL_AXES for axis, _ in others)
-    if not named and not (
-        len(others) == 1 and others[0][0] in _UNNAMED_AXES and count <= _MOST_UNNAMED_PAGES
-    ):
-        raise _unclear(f"a stack of shape {shape} with the axes {axes}")
-    return (shape[axes.index("X")], shape[axes.index("Y")]), count
-
-
 def _unclear(what: str) -> BadImage:
     return BadImage(
-        f"it holds {what}, not one image. Save each slice, frame or page as a file of its own. If "
-        "they are channels, say so: tifffile.imwrite(path, array, metadata={'axes': 'CYX'})"
+        f"it holds {what}, not one image. A stack gives its slices if it is a file of its own and "
+        "names its axes: tifffile.imwrite(path, array, metadata={'axes': 'ZYX'}), or 'CYX' for "
+        "channels"
     )

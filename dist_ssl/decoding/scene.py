@@ -1,0 +1,178 @@
+"""A TIFF file of any size, as windows of its slices at one level of its pyramid."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from dist_ssl.decoding import tiff
+from dist_ssl.decoding.geotiff import MapPlace
+from dist_ssl.decoding.limits import (
+    MOST_BYTES,
+    MOST_PIXELS,
+    BadImage,
+    OtherFormat,
+    check_values,
+    faults_as_bad_image,
+    without_log,
+)
+from dist_ssl.decoding.pictures import Box
+from dist_ssl.decoding.recent import Recent
+from dist_ssl.decoding.stored import UPRIGHT, Decoded, of_numbers, upright, upright_size
+from dist_ssl.decoding.tiff_meaning import YCBCR, Meaning
+from dist_ssl.decoding.tiff_pages import find_mask, find_pages, slice_axes
+from dist_ssl.decoding.tiff_windows import Windows
+from dist_ssl.storage.ranges import Ranges
+
+# For each segment: its offset and length in our arrays, and as tifffile's Python numbers.
+_BYTES_OF_A_SEGMENT, _BYTES_OF_A_HEADER = 96, 2**16
+
+
+class NoWindows(BadImage):
+    """Its pages are not laid out as slices and channels. It may still be readable as a whole."""
+
+
+@contextmanager
+def opened_tiff(file: Ranges) -> Iterator[Any]:
+    from tifffile import TiffFile  # Late, as in `tiff`.
+
+    with (
+        without_log("tifffile"),
+        faults_as_bad_image("its TIFF header is damaged"),
+        file.open() as stream,
+    ):
+        yield TiffFile(stream, name="scene", size=file.size, _multifile=False)
+
+
+def is_one_small_page(file: Ranges) -> bool:
+    """Most TIFF files are, and this is the quick way to see it."""
+    with opened_tiff(file) as opened:
+        page = opened.pages.first
+        if opened.pages.is_multipage or page.is_imagej or "truncated" in page.description:
+            return False
+        is_small = page.size <= MOST_PIXELS and max(page.nbytes, file.size) <= MOST_BYTES
+        return is_small and not page.is_svs
+
+
+class Scene:
+    """Raises OtherFormat if the file has no such `level`. Level 0 is the full size."""
+
+    def __init__(self, file: Ranges, level: int, decoded: Recent[np.ndarray]) -> None:
+        with opened_tiff(file) as opened:
+            parts, axes, shape = find_pages(opened)
+            first = parts[0].keyframe
+            levels = getattr(parts[0], "levels", parts) if len(parts) == 1 else parts[:1]
+            # The upright width and height of each level.
+            self.orientation = first.tags.valueof(tiff.ORIENTATION, 1)
+            sizes = [(each.keyframe.imagewidth, each.keyframe.imagelength) for each in levels]
+            self.sizes = [upright_size(size, self.orientation) for size in sizes]
+            if level < len(levels):
+                self._open_level(file, opened, parts, levels[level], axes, shape, decoded)
+        if level >= len(levels):
+            raise OtherFormat(
+                f"has no level {level} (data.tile_level). Its levels, from 0, are "
+                f"{', '.join(f'{width:,} x {height:,}' for width, height in self.sizes)} px."
+            )
+        self.size, self.stored = self.sizes[level], self._meaning.stored
+        # Slide viewers and the models of that field leave a scanner's profile out.
+        self.is_slide = first.is_svs
+        self._profile = None if self.is_slide else first.tags.valueof(tiff.PROFILE)
+        self.map_place = None
+        if (place := MapPlace.of(first)) and self.orientation not in UPRIGHT:
+            (width, height), (full_width, full_height) = self.size, self.sizes[0]
+            self.map_place = place.resampled((full_width / width, full_height / height))
+
+    @property
+    def slices(self) -> int:
+        return len(self.windows.offsets)
+
+    @property
+    def bytes_held(self) -> int:
+        return _BYTES_OF_A_HEADER + _BYTES_OF_A_SEGMENT * self.windows.offsets.size
+
+    def read(self, number: int, box: Box) -> Decoded:
+        """A box of that slice, upright."""
+        stored, mask = self.stored, None
+        if self.mask and self._meaning.uses_mask:
+            mask = self.numbers(0, box, self.mask)[..., 0]
+        values = self._meaning.values(self.numbers(number, box), mask)
+        if self._meaning.has_palette:
+            return Decoded((values >> 8).astype(np.uint8), of_numbers(3, np.dtype(np.uint8)))
+        return Decoded(values, stored, self._profile if stored.plain else None)
+
+    def numbers(self, number: int, box: Box, windows: Windows | None = None) -> np.ndarray:
+        """`(H, W, C)` upright, and otherwise as the file holds them."""
+        check_values((box[2] - box[0], box[3] - box[1]), self.stored.channels, self.stored.dtype)
+        with faults_as_bad_image(), tiff.naming_the_extra():
+            values = (windows or self.windows).read(number, self._as_stored(box))
+        return upright(values, self.orientation)
+
+    def _as_stored(self, box: Box) -> Box:
+        if self.orientation not in UPRIGHT:
+            return box
+        (left, top, right, bottom), (width, height) = box, self.size
+        _, is_swapped, down, across = UPRIGHT[self.orientation]
+        if across < 0:
+            left, right = width - right, width - left
+        if down < 0:
+            top, bottom = height - bottom, height - top
+        return (top, left, bottom, right) if is_swapped else (left, top, right, bottom)
+
+    def _open_level(
+        self,
+        file: Ranges,
+        opened: Any,
+        parts: list[Any],
+        level: Any,
+        axes: str,
+        shape: tuple[int, ...],
+        decoded: Recent[np.ndarray],
+    ) -> None:
+        first, page = parts[0].keyframe, level.keyframe
+        pages, self.depth = _arranged_pages(axes, shape, first)
+        offsets, lengths = _segments_of(parts if len(parts) > 1 else [level], pages.size)
+        self.windows = Windows(file, page, offsets[pages], lengths[pages], decoded)
+        self.mask = None
+        if (mask := find_mask(opened, page)) is not None:
+            offsets, lengths = _segments_of([mask], 1)
+            self.mask = Windows(file, mask, offsets[None], lengths[None], decoded)
+        check_values((1, 1), self.windows.channels, page.dtype)
+        self._meaning = Meaning(
+            first, self.windows.channels, is_first=True, has_mask=self.mask is not None
+        )
+        is_decoded_to_rgb = first.photometric == YCBCR and first.compression != 1
+        if not (self._meaning.holds_levels or is_decoded_to_rgb):
+            raise NoWindows("its colours are not grey, RGB or a palette")
+
+
+def _arranged_pages(axes: str, shape: tuple[int, ...], page: Any) -> tuple[np.ndarray, int]:
+    """The pages' numbers as `(slices, pages of a slice)`, and the slices to one time or place."""
+    stacked = slice_axes(axes, shape)
+    places = [place for place, axis in enumerate(axes) if shape[place] > 1 or axis in "YX"]
+    outer, inner = places[: -len(page.shape)], places[-len(page.shape) :]
+    fits = tuple(shape[place] for place in inner) == page.shape and page.imagedepth == 1
+    if not fits or set(inner) & set(stacked) or any(axes[place] in "YX" for place in outer):
+        raise NoWindows(f"its pages are not the planes of its shape, {shape} with the axes {axes}")
+    sides = [shape[place] for place in outer]
+    # Depth runs fastest, so that slices which follow each other are neighbours.
+    stacked.sort(key=lambda place: axes[place] == "Z")
+    numbers = np.arange(math.prod(sides)).reshape(sides)
+    numbers = np.moveaxis(numbers, list(map(outer.index, stacked)), range(len(stacked)))
+    slices = math.prod(shape[place] for place in stacked)
+    return numbers.reshape(slices, -1), shape[stacked[-1]] if stacked else 1
+
+
+def _segments_of(parts: list[Any], count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The offsets and the lengths in `count` pages, `(count, segments)` each."""
+    page = parts[0].keyframe
+    # Then the pages may have no headers, as in ImageJ's files over 4 GB.
+    if len(parts) == 1 and count > 1 and parts[0].dataoffset is not None:
+        offsets = np.array(page.dataoffsets) + page.nbytes * np.arange(count)[:, None]
+        return offsets, np.broadcast_to(page.databytecounts, offsets.shape)
+    pages = [each for part in parts for each in getattr(part, "pages", None) or [part]]
+    return (
+        np.array([each.dataoffsets for each in pages], np.int64),
+        np.array([each.databytecounts for each in pages], np.int64),
+    )
