@@ -8,7 +8,6 @@ from dist_ssl.catalogue import masks
 from dist_ssl.catalogue.captions import Captions
 from dist_ssl.catalogue.labels import Label
 from dist_ssl.catalogue.selection import ALL, Selection, Unfit, some
-from dist_ssl.decoding.images import is_image_name
 from dist_ssl.errors import UserError
 
 PATHS = ("path", "file_name", "filename", "image")
@@ -81,7 +80,7 @@ def find_mask(columns: Sequence[str], selection: Selection) -> int | None:
 
 def mask_path(cell: object, selection: Selection) -> str:
     """Empty unless it names an image: a column called `mask` may also hold flags or run lengths."""
-    return cell if isinstance(cell, str) and is_image_name(cell, selection.extensions) else ""
+    return cell if isinstance(cell, str) and selection.takes_file(cell) else ""
 
 
 def names_of(column: str) -> set[str]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dist_ssl.catalogue.folders import FileGroup, FileSample, ImageFolder
+from dist_ssl.catalogue.pieces import Neighbours, Piece
 from dist_ssl.catalogue.selection import AS_RELEASED, Selection
 from dist_ssl.catalogue.shards import Shard, shard_error
 from dist_ssl.errors import UserError
@@ -23,7 +24,7 @@ class TarSample(NamedTuple):
     row: int
 
 
-Sample = TarSample | FileSample | FileGroup
+Sample = TarSample | FileSample | FileGroup | Piece | Neighbours
 
 
 @dataclass

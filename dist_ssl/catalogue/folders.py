@@ -21,6 +21,7 @@ from dist_ssl.catalogue.members import accompanying_arrays
 from dist_ssl.catalogue.selection import Selection, some
 from dist_ssl.catalogue.tars import Names, grouped
 from dist_ssl.console import progress, tracked
+from dist_ssl.decoding import dicom
 from dist_ssl.decoding.images import BadImage, check_size, is_image_name
 from dist_ssl.errors import UserError
 from dist_ssl.files import digest_of
@@ -33,6 +34,7 @@ _LOST = (-1, 0)
 # In these, pixels can change while the size and the rest of the file stay as they are.
 _UNPACKED = (".npy", ".tif", ".tiff", ".dcm", ".dicom", ".bmp", ".ppm", ".pgm")
 _PIECE_BYTES, _MOST_PIECES = 2**16, 256
+_NO_ENDING = "(no ending)"
 _NOT_PHOTOS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 
 
@@ -48,7 +50,7 @@ class FileSample(NamedTuple):
 
     @property
     def key(self) -> str:
-        return os.path.splitext(self.path)[0]
+        return os.path.splitext(self.path.removesuffix(".gz"))[0]
 
     @property
     def full_path(self) -> str:
@@ -61,19 +63,21 @@ class FileSample(NamedTuple):
             return os.fsdecode(path.encode(errors="surrogateescape"))
         return path
 
+    def changed(self) -> UserError:
+        return UserError(
+            f"{self.full_path} was changed or removed while its folder was in use. "
+            "Restore it, or start a new run."
+        )
+
     def read_mask(self) -> bytes | None:
         return self.mask.read() if self.mask else None
 
     def read(self) -> bytes:
-        full_path = self.full_path
-        if _size_and_date(full_path) != (self.size, self.modified):
-            raise UserError(
-                f"{full_path} was changed or removed while its folder was in use. "
-                "Restore it, or start a new run."
-            )
-        check_size(self.size)
+        if size_and_date(self.full_path) != (self.size, self.modified):
+            raise self.changed()
+        check_size(self.size, is_own_file=True)
         try:
-            with local.open_file(full_path) as file:
+            with local.open_file(self.full_path) as file:
                 return file.read()
         except FileFault as fault:
             raise BadImage(f"it {fault}") from None
@@ -128,7 +132,7 @@ class ImageFolder:
         classes = sorted({label for label in labels if label is not None})
         places: dict[Label | None, int] = {label: place for place, label in enumerate(classes)}
         rows = (
-            (*(_size_and_date(os.path.join(root, path)) if path else _LOST), places.get(label, -1))
+            (*(size_and_date(os.path.join(root, path)) if path else _LOST), places.get(label, -1))
             for path, label in zip(paths, labels, strict=True)
         )
         return cls(root, Names.of(paths), np.fromiter(rows, (np.int64, 3), len(paths)), classes)
@@ -186,6 +190,10 @@ class ImageFolder:
     def folders(self) -> set[str]:
         """Those that hold an image, from `root`."""
         return {self.paths[row].rpartition("/")[0] for row in range(len(self.files))}
+
+    @property
+    def has_pairs(self) -> bool:
+        return len(self) < len(self.files)
 
     @property
     def has_classes_as_groups(self) -> bool:
@@ -303,9 +311,21 @@ def list_files(root: str, selection: Selection) -> tuple[list[str], list[str]]:
     images: list[str] = []
     others: list[str] = []
     for path in sorted(_walk(root)):
-        (images if is_image_name(path, selection.extensions) else others).append(path)
+        is_image = selection.takes_file(path) or (selection.cuts_files and _is_dicom(root, path))
+        (images if is_image else others).append(path)
     arrays = accompanying_arrays(images)
     return [path for path in images if path not in arrays], sorted([*others, *arrays])
+
+
+def _is_dicom(root: str, path: str) -> bool:
+    """Scanners name their files with no ending, or with numbers and dots."""
+    if _ending(path) != _NO_ENDING or path.upper().endswith("DICOMDIR"):
+        return False
+    try:
+        with local.open_file(os.path.join(root, path)) as file:
+            return dicom.is_dicom(file.read(dicom.START_BYTES))
+    except FileFault:
+        return False
 
 
 def holds_photos(root: str, more_than: int) -> bool:
@@ -318,10 +338,10 @@ def _walk(root: str) -> Iterator[str]:
 
 def _ending(path: str) -> str:
     found = re.search(r"(?<=[^/])\.[a-z]\w{0,7}(\.gz)?$", path.lower())
-    return found[0] if found else "(no ending)"
+    return found[0] if found else _NO_ENDING
 
 
-def _size_and_date(path: str) -> tuple[int, int]:
+def size_and_date(path: str) -> tuple[int, int]:
     try:
         status = os.stat(path)
     except OSError as error:

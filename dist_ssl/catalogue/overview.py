@@ -3,12 +3,14 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
+from dist_ssl.catalogue.cut_folder import CutFolder
 from dist_ssl.catalogue.dataset import Dataset
 from dist_ssl.catalogue.folders import ImageFolder
 from dist_ssl.catalogue.labels import Label
 from dist_ssl.catalogue.selection import some
 from dist_ssl.catalogue.shards import Shard
 from dist_ssl.catalogue.splits import split_of, splits_among
+from dist_ssl.redaction import redact_urls
 from dist_ssl.storage.locations import parent_of
 
 _MOST_LINES = 8
@@ -16,7 +18,7 @@ _MOST_LINES = 8
 
 def overview(dataset: Dataset, seen: Collection[Label]) -> list[str]:
     """`seen` are the labels of some samples, since a shard's lie inside it."""
-    lines = [_of_folder(url, folder) for url, folder in dataset.folders.items()]
+    lines = [_of_folder(redact_urls(url), folder) for url, folder in dataset.folders.items()]
     by_place: dict[str, list[Shard]] = defaultdict(list)
     for shard in dataset.shards:
         if shard.url not in dataset.folders and not shard.skipped:
@@ -33,7 +35,9 @@ def overview(dataset: Dataset, seen: Collection[Label]) -> list[str]:
 def _of_folder(url: str, folder: ImageFolder) -> str:
     images = len(folder.files)
     parts = [f"{images:,} images in {url}"]
-    if len(folder) < images:
+    if isinstance(folder, CutFolder) and folder.is_cut:
+        parts = of_pieces(url, folder)
+    elif len(folder) < images:
         parts.append(f"{len(folder):,} groups")
     tops = {path.partition("/")[0] for path in folder.folders} - {""}
     if splits := splits_among(tops) or _splits([url.rpartition("/")[2]]):
@@ -52,6 +56,22 @@ def _of_folder(url: str, folder: ImageFolder) -> str:
     if folder.others:
         parts.append(f"passed over {folder.other_files()}")
     return "; ".join(parts) + "."
+
+
+def of_pieces(url: str, folder: CutFolder) -> list[str]:
+    rasters, tiling = folder.cuts.rasters, folder.tiling
+    files = f"{len(folder.files):,} file(s) in {url}"
+    if tiling.side:
+        level = f" at level {tiling.level}" if tiling.level else ""
+        parts = [f"{len(folder):,} tiles of {tiling.side} px{level} from {files}"]
+        if not tiling.keeps_blank:
+            parts.append(f"left out {folder.blank_tiles:,} blank tiles (no data, or bare glass)")
+        return parts
+    volumes = [raster.slices for raster in rasters if raster and raster.slices]
+    parts = [f"{sum(volumes):,} slices of {len(volumes):,} volume(s) from {files}"]
+    if len(volumes) < len(rasters):
+        parts.append(f"{len(rasters) - len(volumes):,} single images")
+    return parts
 
 
 def _of_shards(place: str, shards: Sequence[Shard]) -> str:

@@ -5,23 +5,29 @@ import os
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from dist_ssl.catalogue import tars
 from dist_ssl.catalogue.captions import Captions
+from dist_ssl.catalogue.cut_folder import CutFolder
+from dist_ssl.catalogue.cutting import cut
 from dist_ssl.catalogue.folders import FileSample, ImageFolder
 from dist_ssl.catalogue.indexing import Search, open_dataset
 from dist_ssl.catalogue.labels import Label
+from dist_ssl.catalogue.overview import of_pieces
+from dist_ssl.catalogue.pieces import Piece
 from dist_ssl.catalogue.selection import Selection
 from dist_ssl.catalogue.shard_store import ShardStore
 from dist_ssl.catalogue.shards import PARQUET, Shard, is_shard_name
 from dist_ssl.catalogue.sources import folder_of_images
 from dist_ssl.config.schema import Data
+from dist_ssl.console import say
 from dist_ssl.errors import UserError
 from dist_ssl.processes.ranks import Ranks
 from dist_ssl.randomness import Purpose, permutation
+from dist_ssl.storage.remote import Storage
 
 # Only so many Parquet files are mixed at a time, so that the cache need not hold them all.
 _FILES_AT_ONCE = 16
@@ -47,7 +53,24 @@ class Row(NamedTuple):
             return table.read_mask(descriptor, self.row)
 
 
-Image = FileSample | Row
+class Cut(NamedTuple):
+    """A tile or a slice."""
+
+    piece: Piece
+    path: str
+    size: int
+    label: int | None
+    class_name: str | None
+    captions: Captions
+
+    @classmethod
+    def of(cls, piece: Piece) -> Self:
+        file, (left, top, right, bottom) = piece.file, piece.box
+        size = (right - left) * (bottom - top)
+        return cls(piece, file.path, size, file.label, file.class_name, file.captions)
+
+
+Image = FileSample | Row | Cut
 
 
 def list_images(
@@ -62,14 +85,14 @@ def list_images(
         folder = folder_of_images(os.path.abspath(source), selection, label_field, one_split=True)
         if label_field and not folder.label_column:
             raise unused
-        return _files(folder), folder.classes
+        return _files(str(source), cut(folder, selection, Storage(settings))), folder.classes
     search = Search([str(source)], settings, label_field=label_field, captions=True, one_split=True)
     dataset = open_dataset(search, Ranks())
     images: list[Image] = []
     store = ShardStore(settings)
     for shard in dataset.shards:
         if shard.url in dataset.folders:
-            named = _files(dataset.folders[shard.url])
+            named = _files(shard.location, dataset.folders[shard.url])
             images += [it._replace(label=None) if it.class_name else it for it in named]
         elif not shard.is_parquet:
             raise UserError(f"{shard.location} is a shard already. pack takes a folder or a table.")
@@ -87,14 +110,9 @@ def list_images(
 
 
 def shuffled(images: list[Image], *, groups: bool) -> list[list[Image]]:
-    """The images of each sample. One with no label is a group of its own."""
+    """The images of each sample."""
     if groups:
-        rows, starts = tars.grouped(
-            [
-                -1 - n if it.label is None else (it.label, it.class_name)
-                for n, it in enumerate(images)
-            ]
-        )
+        rows, starts = tars.grouped([group_of(image) or row for row, image in enumerate(images)])
         samples = [[images[row] for row in rows[a:b]] for a, b in pairwise(starts)]
     else:
         samples = [[image] for image in images]
@@ -108,9 +126,21 @@ def shuffled(images: list[Image], *, groups: bool) -> list[list[Image]]:
     return [samples[number] for number in order]
 
 
-def _files(folder: ImageFolder) -> list[Image]:
+def group_of(image: Image) -> tuple | None:
+    """Equal for the images that `--groups` stores as one sample: neighbours, or else a class."""
+    if isinstance(image, Cut) and (block := image.piece.block):
+        return block
+    return None if image.label is None else (image.label, image.class_name)
+
+
+def _files(name: str, folder: ImageFolder) -> list[Image]:
     folder.check_masks()
-    return list(map(folder.image, range(len(folder))))
+    if not isinstance(folder, CutFolder):
+        return list(map(folder.image, range(len(folder))))
+    if folder.is_cut:
+        say(f"Packing {'; '.join(of_pieces(name, folder))}.")
+    samples: Iterator[Any] = map(folder.sample, range(len(folder)))
+    return [Cut.of(sample) if isinstance(sample, Piece) else sample for sample in samples]
 
 
 def _rows(shard: Shard, store: ShardStore) -> Iterator[Row]:

@@ -5,11 +5,10 @@ from typing import NamedTuple, Self
 
 from dist_ssl.config.pixel_format import RULES
 from dist_ssl.config.schema import Data
-from dist_ssl.decoding.images import EXTENSIONS, SENSOR_EXTENSIONS
+from dist_ssl.decoding.images import EVERY_EXTENSION, EXTENSIONS, is_image_name, is_scene_name
 from dist_ssl.errors import UserError
 
 ALL = ("all",)
-_EVERY_EXTENSION = EXTENSIONS | SENSOR_EXTENSIONS
 
 
 class Selection(NamedTuple):
@@ -54,7 +53,16 @@ class Selection(NamedTuple):
 
     @property
     def extensions(self) -> frozenset[str]:
-        return EXTENSIONS if self.photos_only else _EVERY_EXTENSION
+        return EXTENSIONS if self.photos_only else EVERY_EXTENSION
+
+    @property
+    def cuts_files(self) -> bool:
+        """Into tiles and slices. In work that version 0.3.0 began, each file is one sample."""
+        return self.rules > 3
+
+    def takes_file(self, name: str) -> bool:
+        """For files of their own. A shard holds no scenes or volumes."""
+        return is_image_name(name, self.extensions) or (self.cuts_files and is_scene_name(name))
 
     @property
     def takes_one(self) -> bool:

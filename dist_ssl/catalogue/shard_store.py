@@ -36,6 +36,7 @@ class ShardStore:
     """
 
     def __init__(self, settings: Data) -> None:
+        self.most_tables = 2 * settings.lanes + 2
         self.settings = settings
         self.storage = Storage(settings)
         self._tables: OrderedDict[tuple[str, str], Table] = OrderedDict()
@@ -93,7 +94,7 @@ class ShardStore:
         table = load() if held is None else held
         if table is not None:
             self._tables[shard.url, version] = table
-        if len(self._tables) > 2 * self.settings.lanes + 2:
+        if len(self._tables) > self.most_tables:
             self._tables.popitem(last=False)
         return table
 
@@ -143,14 +144,15 @@ class ShardStore:
         return file, table
 
     def _fetch(self, shard: Shard, key: str) -> tuple[BinaryIO, Table]:
-        unpack = self._unpack_parquet if shard.is_parquet else self._unpack_tar
         size = shard.unpacked_size or shard.size or 0
         with self.cache.part(size, self.storage.beat) as copy, _naming(shard):
-            table = _checked(shard, unpack(shard, copy))
+            table = _checked(shard, self.unpack(shard, copy))
             copies.write_table(table, copy, key)
             return self.cache.publish(copy, key), table
 
-    def _unpack_tar(self, shard: Shard, copy: Part) -> Table:
+    def unpack(self, shard: Shard, copy: Part) -> Table:
+        if shard.is_parquet:
+            return self._unpack_parquet(shard, copy)
         with self.storage.open(shard.url) as source:
             copies.write_tar(source, copy, compressed=shard.is_compressed)
         with self.cache.own_faults():

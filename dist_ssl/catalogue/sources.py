@@ -11,11 +11,13 @@ from itertools import islice
 
 from braceexpand import braceexpand
 
-from dist_ssl.catalogue import manifest, splits, tables
+from dist_ssl.catalogue import manifest, named_files, splits, tables
+from dist_ssl.catalogue.cutting import cut
 from dist_ssl.catalogue.folders import ImageFolder, holds_photos, list_files
 from dist_ssl.catalogue.selection import Selection
 from dist_ssl.catalogue.shards import PARQUET, TARS, Shard, is_shard_name
 from dist_ssl.config.fields import is_bucket, is_url
+from dist_ssl.decoding.images import is_scene_name
 from dist_ssl.errors import UserError
 from dist_ssl.redaction import redact_urls
 from dist_ssl.storage.locations import is_http, parent_of, without_query
@@ -26,7 +28,7 @@ MOST_SHARDS = 2_000_000
 _STRAY_PHOTOS = 10
 # Where most files are of these types, the few images among them are previews.
 _IMAGES_THAT_ARE_NOT_READ = (
-    *(".nii", ".nii.gz", ".mha", ".nrrd", ".svs", ".ndpi", ".mrxs", ".czi", ".nd2", ".lif"),
+    *(".mha", ".nrrd", ".ndpi", ".mrxs", ".czi", ".nd2", ".lif"),
     *(".fits", ".hdf", ".exr", ".jxl", ".dng", ".cr2", ".nef"),
 )
 
@@ -85,8 +87,10 @@ class Lister:
             return shards
         if is_shard_name(path, tables.EXTENSIONS):
             return self._table(location)
+        if self._takes(location) and (is_url(path) or os.path.exists(path)):
+            return self._named(location, [location])
         if not is_url(path):
-            other = "is not a folder, shard, manifest, or CSV, JSON Lines or Parquet table"
+            other = "is not a folder, image, shard, manifest, or CSV, JSON Lines or Parquet table"
             raise UserError(f"{location} {other if os.path.exists(path) else 'does not exist'}.")
         return self._folder(location)
 
@@ -99,9 +103,22 @@ class Lister:
             return urls
         if found := [it for it in matches if is_shard_name(it, tables.EXTENSIONS)]:
             return [shard for table in found for shard in self._table(table)]
+        if files := list(filter(self._takes, matches)):
+            return self._named(location, files)
         raise UserError(
-            f"The pattern {location} matches no .tar, .tar.gz, .tgz, .parquet or .csv file."
+            f"The pattern {location} matches no .tar, .tar.gz, .tgz, .parquet, .csv or image file."
         )
+
+    def _takes(self, location: str) -> bool:
+        """From a server, only scenes and volumes are worth a request each."""
+        path = without_query(location)
+        return self.selection.takes_file(path) and (not is_url(path) or is_scene_name(path))
+
+    def _named(self, source: str, files: Sequence[str]) -> list[Shard]:
+        images = named_files.listed(source, files, self.selection, self.storage)
+        if self.one_split:
+            splits.check_folder(images)
+        return self._in_place(source, images)
 
     def _table(self, table: str) -> list[Shard]:
         if is_url(table):
@@ -129,6 +146,10 @@ class Lister:
         if listed or others:
             return [*listed, *others]
         if is_url(folder):
+            # A web server's pages may link to each other without end.
+            files = names if is_http(folder) else self.storage.glob(f"{folder}/**")
+            if scenes := list(filter(self._takes, files)):
+                return self._named(location, scenes)
             raise UserError(f"{location} holds no shards. Name them with a pattern or a manifest.")
         images = folder_of_images(folder, self.selection, self.label_field, self.one_split)
         return self._in_place(folder, images)
@@ -145,6 +166,7 @@ class Lister:
         return shards
 
     def _in_place(self, url: str, images: ImageFolder) -> list[Shard]:
+        images = cut(images, self.selection, self.storage, url[len(without_query(url)) :])
         images = self.folders[url] = images.in_groups() if self.selection.groups else images
         digest, content = images.digests()
         return [
@@ -166,7 +188,7 @@ def folder_of_images(
             )
         else:
             way_out = (
-                "Images are read from JPEG, PNG, TIFF, DICOM (.dcm), .npy and some other files: "
+                "Images are read from JPEG, PNG, TIFF, DICOM, NIfTI and some other files: "
                 "convert yours, or list the ones to use in a CSV file."
             )
         others = f", beside {images.other_files()}, which are not read" if images.others else ""

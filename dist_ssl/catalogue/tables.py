@@ -45,7 +45,7 @@ def read_folder(root: str, selection: Selection, label_field: str | None) -> Ima
                 raise
             say(f"Passing over a table. {error}")
     if not listings:
-        images = _of_files(root, paths, others, selection)
+        images = of_files(root, paths, others, selection)
         return images.with_captions_beside(selection.text_field) if selection.captions else images
     covered = tuple(_prefix(table, root) for table in listings)
     free = [path for path in paths if not path.startswith(covered)]
@@ -61,7 +61,7 @@ def read_folder(root: str, selection: Selection, label_field: str | None) -> Ima
     return images
 
 
-def _of_files(root: str, paths: list[str], others: list[str], selection: Selection) -> ImageFolder:
+def of_files(root: str, paths: list[str], others: list[str], selection: Selection) -> ImageFolder:
     """A folder with no table. Where it has masks, they are not images."""
     if selection.is_former:
         return ImageFolder.of(root, paths).beside(others)

@@ -7,7 +7,7 @@ import numpy as np
 
 Range = tuple[float, float]
 # Files are read as this version of the stored formats reads them. Version 2 stands for 1 too.
-RULES = 3
+RULES = 4
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,11 @@ class PixelFormat:
     def is_former(self) -> bool:
         """Begun by version 0.2.0 or earlier, whose reading of each file it keeps."""
         return self.rules < 3
+
+    @property
+    def per_volume(self) -> bool:
+        """Whether tiles and slices share one range. Up to version 0.3.0, each had its own."""
+        return self.per_file and self.rules > 3
 
     @property
     def channels(self) -> int:

@@ -45,11 +45,19 @@ class Data(Section):
     mask_classes: MaskClassesSetting | None = None
     """The masks' class names from 0, or `{value or colour: name}`; null finds their values."""
     pairs: bool = False
-    """The two main views come from two different images of a sample."""
+    """The two main views come from two images of a sample, or from neighbouring tiles or slices."""
+    tile: Annotated[Count, Field(le=8192)] | None = None
+    """Each square of this side, in a scene or a slice, is a sample; null takes images whole."""
+    tile_stride: Count | None = None
+    """Pixels from one tile to the next; null is their side."""
+    tile_level: Whole = 0
+    """The level of a pyramid that tiles are cut from; 0 is the full size."""
+    keep_blank: bool = False
+    """Also take the tiles that have no data, or show a slide's bare glass."""
     bands: Annotated[list[Whole], Field(min_length=1, max_length=512)] | None = None
     """Which channels, from 0, in this order; null is all."""
     value_range: ValueRange = "auto"
-    """`[low, high]`, or a pair for each channel, maps to 0 and 1. `per_file` takes each file's."""
+    """`[low, high]`, or a pair for each channel, maps to 0 and 1. `per_file` finds each file's."""
     no_data: Annotated[list[Number], Field(max_length=16)] | None = None
     """Values that mark a gap in every file; null finds those such as -9999, and `[]` has none."""
     allow_flat: bool = False
@@ -72,6 +80,13 @@ class Data(Section):
     """Further tries of a failed request, after 0.5 s, 1 s, 2 s and so on up to 30 s."""
     stall_seconds: Annotated[Positive, Field(le=10**9)] = 30.0
     """A request with no progress for this long is tried again. Downloads must keep 1 kB/s."""
+
+    @model_validator(mode="after")
+    def _tiles_have_a_side(self) -> "Data":
+        for name in ("tile_stride", "tile_level", "keep_blank"):
+            if getattr(self, name) and not self.tile:
+                raise ValueError(f"data.{name} would have no effect without data.tile. Set both")
+        return self
 
 
 class Views(Section):

@@ -21,11 +21,17 @@ from dist_ssl.config.trees import Overrides
 from dist_ssl.console import say
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import Failure, UserError
-from dist_ssl.evaluation.embedding_folder import COMMON_COLUMNS, VERSION, EmbeddingFolder
+from dist_ssl.evaluation.embedding_folder import (
+    COMMON_COLUMNS,
+    PLACE_COLUMNS,
+    VERSION,
+    EmbeddingFolder,
+)
 from dist_ssl.evaluation.features import Block, Extractor, readable_blocks
 from dist_ssl.evaluation.identity import identity
 from dist_ssl.evaluation.of_run import Opened, StartOn, open_extractor
 from dist_ssl.evaluation.outcome import check_reading
+from dist_ssl.loading.places import has_places
 from dist_ssl.storage.opening import open_store
 from dist_ssl.trained.sources import Place, Source
 
@@ -54,6 +60,7 @@ class Output(ABC):
     def __init__(self, extractor: Extractor, opened: Opened, folder: EmbeddingFolder) -> None:
         self.extractor, self.folder = extractor, folder
         self.model, self.dataset = opened.model, opened.data["DATA"]
+        self.has_places = has_places(self.dataset, extractor.config.data)
 
     def identity(self) -> dict[str, Any]:
         """Of the model, for the job's record. Called on the first rank."""
@@ -130,7 +137,8 @@ def write_each_sample(
         world.on_each(folder.check_shared)
         _write_parts(output, [to_do[number] for number in world.share(len(to_do))], total)
         rows = world.on_first(finish)
-    say(f"{out} holds the {output.contents} of {rows:,} images.")
+    samples = "tiles or slices" if output.has_places else "images"
+    say(f"{out} holds the {output.contents} of {rows:,} {samples}.")
     return Written(out, rows)
 
 
@@ -218,17 +226,20 @@ def as_utf8(text: str | None) -> str | None:
 
 
 def _schema(output: Output) -> pa.Schema:
-    return pa.schema([*COMMON_COLUMNS, *output.schema], output.schema.metadata)
+    places = PLACE_COLUMNS if output.has_places else []
+    return pa.schema([*COMMON_COLUMNS, *places, *output.schema], output.schema.metadata)
 
 
 def _to_table(block: Block, output: Output) -> pa.Table:
     dataset = output.dataset
     shards = [dataset.shards[number] for number in dataset.shard_numbers(block.indices)]
-    common = {
+    common: dict[str, list[Any]] = {
         "shard": [as_utf8(shard.name) for shard in shards],
         "key": [as_utf8(about.key) for about in block.abouts],
         "path": [as_utf8(about.path) for about in block.abouts],
         "label": [about.label for about in block.abouts],
         "class_name": [as_utf8(about.class_name) for about in block.abouts],
     }
+    for name in PLACE_COLUMNS.names if output.has_places else ():
+        common[name] = [getattr(about.place, name, None) for about in block.abouts]
     return pa.table(common | output.columns(block), schema=_schema(output))

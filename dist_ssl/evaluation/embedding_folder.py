@@ -32,6 +32,16 @@ COMMON_COLUMNS = pa.schema(
         "class_name": pa.string(),
     }
 )
+# Only for data with tiles or slices.
+PLACE_COLUMNS = pa.schema(
+    {
+        "x": pa.int64(),
+        "y": pa.int64(),
+        "map_x": pa.float64(),
+        "map_y": pa.float64(),
+        "slice": pa.int64(),
+    }
+)
 
 
 class EmbeddingFolder:

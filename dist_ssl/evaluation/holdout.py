@@ -1,9 +1,11 @@
 """Scoring labelled data against itself, and how far a score can be trusted."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
+from dist_ssl.loading.reading import About
 from dist_ssl.randomness import permutation
 
 FOLDS = 5
@@ -13,29 +15,35 @@ MOST_FOR_CROSS_VALIDATION = 2000
 _WIDER = 1.25
 
 
-def held_out(labels: np.ndarray, fingerprints: np.ndarray) -> np.ndarray:
+def units_of(abouts: Sequence[About], fingerprints: np.ndarray) -> np.ndarray:
+    """`(N,)` int64. A unit stays on one side: an image's copies, or all of a scene or a series."""
+    pairs = zip(abouts, fingerprints.tolist(), strict=True)
+    return np.array([about.place.group if about.place else own for about, own in pairs], np.int64)
+
+
+def held_out(labels: np.ndarray, units: np.ndarray) -> np.ndarray:
     """`(N,)` of a whole set, in its own order, to the `(N,)` mask of a fifth of each class.
 
-    A class of two gives one image, and a class of one gives none.
+    A class of two units gives one, and a class of one gives none.
     """
-    places, _, sizes = _places(labels, fingerprints)
+    places, _, sizes = _places(labels, units)
     return places < np.where(sizes > 1, np.maximum(np.rint(sizes / FOLDS), 1), 0)
 
 
-def folds_of(labels: np.ndarray, fingerprints: np.ndarray) -> np.ndarray:
+def folds_of(labels: np.ndarray, units: np.ndarray) -> np.ndarray:
     """As `held_out`, to the `(N,)` fold in which each image is scored: -1 in a class of one."""
-    places, classes, sizes = _places(labels, fingerprints)
+    places, classes, sizes = _places(labels, units)
     # Each class begins in another fold, so that small classes fill them evenly.
     return np.where(sizes > 1, (places + classes) % FOLDS, -1)
 
 
-def _places(labels: np.ndarray, fingerprints: np.ndarray) -> tuple[np.ndarray, ...]:
+def _places(labels: np.ndarray, units: np.ndarray) -> tuple[np.ndarray, ...]:
     """Each row's place in a fixed shuffle of its class, that class, and its size.
 
-    Copies count as one image, and go where the first of them goes. The shuffle is by place and not
+    A unit counts as one image, and goes where its first row goes. The shuffle is by place and not
     by pixels, so that models with other input sizes are scored on the same images.
     """
-    _, firsts, image_of_row = np.unique(fingerprints, return_index=True, return_inverse=True)
+    _, firsts, image_of_row = np.unique(units, return_index=True, return_inverse=True)
     classes, lots = labels[firsts], permutation(len(labels))[firsts]
     sizes = np.bincount(classes)
     places = np.lexsort((lots, classes)).argsort() - (sizes.cumsum() - sizes)[classes]

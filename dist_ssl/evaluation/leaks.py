@@ -63,7 +63,7 @@ def _shared_shard(trained: Sequence[Shard], scored: Dataset) -> str | None:
 
 
 def check_copies(extractor: Extractor, trained: Dataset, scored: np.ndarray) -> None:
-    """Looks for a fixed sample of the training data among the fingerprints that are `scored`."""
+    """Looks for a fixed sample of the training data among the fingerprints or units `scored`."""
     config = extractor.config
 
     def look(photo: Photo, _: int) -> int | None:
@@ -88,7 +88,11 @@ def check_copies(extractor: Extractor, trained: Dataset, scored: np.ndarray) -> 
     labelled = [each for each in seen if each.about.meaning is not None]
     # Where several groups have one label, it is not the labels that make the pairs.
     are_groups = len({each.about.meaning for each in labelled}) == len(labelled)
-    copies = [each.name for each in labelled if each.result in found]
+    copies = [
+        each.name
+        for each in labelled
+        if each.result in found or (each.about.place and each.about.place.group in found)
+    ]
     if copies and (takes_labels(config.method) or are_groups):
         raise _leak(config, copies[0])
 

@@ -123,7 +123,7 @@ def _survey(
     own, cutter = own_blocks(dataset, _MASKS_AT_ONCE, world), MaskValues(classes=classes)
     found: set[_Value] = set()
     samples, without = [np.empty((2, 0), np.int64)], 0
-    batches = read_batches(dataset, own, cutter, config, world, f"Masks of {name}", describe=False)
+    batches = read_batches(dataset, own, cutter, config, world, f"Masks of {name}")
     with closing(batches):
         for batch in batches:
             for about in batch.abouts:
@@ -135,7 +135,8 @@ def _survey(
                     found.update(about.mask.items())
             indices = batch.plan.indices
             has_mask = [about.mask is not None for about in batch.abouts]
-            samples.append(np.stack([indices, indices])[:, has_mask])
+            units = holdout.units_of(batch.abouts, indices)
+            samples.append(np.stack([indices, units])[:, has_mask])
     if without := sum(world.gather(without)):
         say(f"{without:,} images of {name} have no mask, and count as unlabelled.")
     return set().union(*world.gather(found)), np.hstack(world.gather(np.hstack(samples)))

@@ -11,7 +11,7 @@ from dist_ssl.config.pixel_format import KINDS, PHOTOS, PixelFormat, Range, kind
 from dist_ssl.config.schema import Config, Data
 from dist_ssl.decoding.bands import is_transparency
 from dist_ssl.decoding.images import OtherFormat, Photo
-from dist_ssl.decoding.stored import Stored
+from dist_ssl.decoding.stored import Levels, Stored
 from dist_ssl.errors import UserError
 from dist_ssl.loading.order import Order
 from dist_ssl.loading.sampling import first_shard, look_at, spread_indices, spread_shards
@@ -33,6 +33,8 @@ class _Image(NamedTuple):
     pixels: np.ndarray
     # Its vote on whether the run's images have a measured band where transparency could be.
     alpha_is_data: bool | None
+    # Those of its scene or volume, if each is scaled by its own.
+    shared: Levels | None
 
     def without_alpha(self) -> "_Image":
         if not self.stored.maybe_alpha:
@@ -88,7 +90,9 @@ def _sample(dataset: Dataset, config: Config) -> list[_Image]:
             places = (mix(index, places) % np.uint64(height * width)).astype(np.int64)
         pixels = as_floats(values[places // width, places % width], stored.no_data)
         vote = is_transparency(values, photo.format) if stored.maybe_alpha else channels in (1, 3)
-        return _Image("", stored, pixels, None if vote is None else not vote)
+        is_shared = config.data.value_range == "per_file"
+        shared = photo.shared_levels(config.data.no_data or ()) if is_shared else None
+        return _Image("", stored, pixels, None if vote is None else not vote, shared)
 
     indices = spread_indices(dataset, spread_shards(dataset, _IMAGES), _IMAGES)
     found = look_at(dataset, indices, config, look, most_bytes=_MOST_DECODED_BYTES)
@@ -196,7 +200,9 @@ def _on_one_scale(
     pixels = replace(pixels, no_data=tuple(gaps), ceilings=tuple(ceilings), colour=colour)
     if pixels.per_file or is_rescaled:
         pairs = zip(parts, images, strict=True)
-        sample = np.concatenate([on_common_scale(it, image.stored, pixels) for it, image in pairs])
+        sample = np.concatenate(
+            [on_common_scale(part, image.stored, pixels, image.shared) for part, image in pairs]
+        )
     return pixels, sample
 
 

@@ -23,7 +23,8 @@ _DOWNLOADS_AT_ONCE = 4
 
 def check_cache(dataset: Dataset, store: ShardStore, lanes: int) -> str | None:
     """Refuse a cache that is too small for a node with `lanes`. Return a line on what it needs."""
-    cached = [it for it in dataset.shards if it.needs_cache and it.count and not it.skipped]
+    shards = (shard for shard in dataset.shards if shard.url not in dataset.folders)
+    cached = [shard for shard in shards if shard.needs_cache and shard.count and not shard.skipped]
     if not cached:
         return None
     known = [it for it in cached if it.unpacked_size or it.size]

@@ -28,12 +28,13 @@ def check_members(sets: Sequence[Dataset], settings: Data, origin: str) -> None:
 
 
 def check_groups(dataset: Dataset, settings: Data) -> None:
-    if any(len(folder) < len(folder.files) for folder in dataset.folders.values()):
+    if any(folder.has_pairs for folder in dataset.folders.values()):
         return
     if not any(len(table) < len(table.spans) for table in some_tables(dataset, settings)):
         raise UserError(
             "data.pairs is true, and no sample has two images to pair. A group is a sub-folder, "
-            "the rows of one label, or the images of one key in a tar. Give such data, or set "
+            "the rows of one label, or the images of one key in a tar. Tiles and slices pair with "
+            "their neighbours. Give such data, or set "
             "data.pairs=false."
         )
 

@@ -27,7 +27,8 @@ class Order:
         if not self.steps_per_epoch:
             raise UserError(
                 f"data.train holds {counts.sum():,} samples, fewer than one batch of "
-                f"{batch_size:,}. Lower train.batch_size."
+                f"{batch_size:,}. Lower train.batch_size. Large images give a sample for each of "
+                "their tiles with data.tile."
             )
         lanes = min(lanes, batch_size)
         self.lane_edges = np.arange(lanes + 1) * batch_size // lanes

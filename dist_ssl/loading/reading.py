@@ -2,11 +2,12 @@
 
 import json
 import os
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,16 +15,22 @@ import numpy as np
 from dist_ssl.catalogue import captions, labels, tars
 from dist_ssl.catalogue.dataset import Sample, TarSample
 from dist_ssl.catalogue.folders import FileGroup, FileSample
+from dist_ssl.catalogue.piece_reader import PieceReader
+from dist_ssl.catalogue.pieces import Neighbours, Piece, Place
 from dist_ssl.catalogue.shard_store import ShardStore
+from dist_ssl.config.fields import is_url
 from dist_ssl.decoding.given import open_given
 from dist_ssl.decoding.images import BadImage, OtherFormat, Photo, no_memory_for
 from dist_ssl.decoding.masks import Mask, read_mask
+from dist_ssl.decoding.stored import Levels
 from dist_ssl.errors import UserError
 from dist_ssl.loading.own_data import OwnSample, get_item, own_mask, plain_label
 from dist_ssl.randomness import Purpose, mix, uniforms
 from dist_ssl.views.geometry import CentreCrop, Cutter, NoViews, RandomCrops, Source
 from dist_ssl.views.masks import MaskCutter
 from dist_ssl.views.user_code import kept_generators
+
+_REQUESTS_AT_ONCE = 16
 
 
 class About(NamedTuple):
@@ -43,6 +50,8 @@ class About(NamedTuple):
     mask: Any = None
     # The image's own width and height, if it was cut for evaluation.
     size: tuple[int, int] | None = None
+    # Of a tile or a slice.
+    place: Place | None = None
 
     @property
     def meaning(self) -> labels.Label | None:
@@ -67,6 +76,10 @@ class Reader:
     former_labels: bool = False
     # For a data set that was opened with captions. A sample that has none is then a bad one.
     captions: bool = False
+
+    @cached_property
+    def pieces(self) -> PieceReader:
+        return PieceReader(self.store)
 
     def read(
         self, samples: Sequence[Sample], seeds: np.ndarray, pixels: Sequence[np.ndarray]
@@ -130,13 +143,20 @@ class Reader:
     def _read_stored(self, samples: Sequence[Sample], seeds: np.ndarray, cut: _Cut) -> None:
         draws = uniforms(seeds, Purpose.SAMPLE_ORDER, min(2, len(self.cutter.sizes)) or 1).tolist()
         by_shard: dict[str, list[tuple[int, TarSample]]] = defaultdict(list)
+        pieces: dict[int, list[Piece]] = {}
         for place, it in enumerate(samples):
-            if isinstance(it, TarSample):
+            if isinstance(it, Piece):
+                pieces[place] = [it]
+            elif isinstance(it, Neighbours):
+                drawn = draws[place][1:] if it.others else []
+                pieces[place] = [it.first, *(it.others[int(n * len(it.others))] for n in drawn)]
+            elif isinstance(it, TarSample):
                 by_shard[it.shard.url].append((place, it))
             elif isinstance(it, FileGroup):
                 cut(place, [_file(it.image(row)) for row in pick(range(len(it)), draws[place])])
             else:
                 cut(place, [_file(it)])
+        self._read_pieces(pieces, cut)
         # Workers begin at different shards, and so share the work of fetching and indexing.
         groups = list(by_shard.values())
         first = os.getpid() % max(1, len(groups))
@@ -146,16 +166,45 @@ class Reader:
                     rows = pick(table.rows(it.row), draws[place])
                     cut(place, [self._member(it, row, descriptor, table) for row in rows])
 
+    def _read_pieces(self, pieces: dict[int, list[Piece]], cut: _Cut) -> None:
+        """Those on a server are asked for together, since each mostly waits."""
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+
+            def image(piece: Piece) -> _Image:
+                file, place = piece.file, piece.place
+                about = About(piece.key(place), file.path, file.label, file.class_name, place=place)
+                about = about._replace(captions=file.captions)
+                open_mask = partial(self.pieces.mask, piece)
+                if is_url(file.root) and not isinstance(self.cutter, NoViews):
+                    early = pool.submit(self.pieces.photo, piece, self.cutter.pixels.is_former)
+                    return about, lambda _: early.result(), open_mask
+                return about, partial(self.pieces.photo, piece), open_mask
+
+            waiting: deque[tuple[int, list[_Image]]] = deque()
+            for place, own in pieces.items():
+                waiting.append((place, list(map(image, own))))
+                if len(waiting) > 2 * _REQUESTS_AT_ONCE:
+                    cut(*waiting.popleft())
+            while waiting:
+                cut(*waiting.popleft())
+
     def _member(self, sample: TarSample, row: int, descriptor: int, table: tars.Table) -> _Image:
         about = self._about(sample, row, descriptor, table)
         if self.captions:
             text_field = sample.shard.selection.text_field
             about = about._replace(captions=table.read_captions(descriptor, row, text_field))
-        return (
-            about,
-            lambda former: Photo(table.read_image(descriptor, row), former),
-            lambda: _mask(table.read_mask(descriptor, row)),
-        )
+
+        def open_image(former: bool) -> Photo:
+            photo = Photo(table.read_image(descriptor, row), former)
+            photo.shared_levels = lambda _: _packed_levels(table.read(descriptor, row, tars.JSON))
+            if (tile := self.store.settings.tile) and max(photo.size) > tile:
+                raise OtherFormat(
+                    f"is larger than data.tile ({tile}), and images in shards are not cut. Give "
+                    "data.tile to pack, or set it to null."
+                )
+            return photo
+
+        return about, open_image, lambda: _mask(table.read_mask(descriptor, row))
 
     def _about(self, sample: TarSample, row: int, descriptor: int, table: tars.Table) -> About:
         about = About(table.keys[row])
@@ -168,9 +217,11 @@ class Reader:
             return about._replace(
                 fault=f"{name_of(sample, about)}: its label or JSON is bad ({error})"
             )
-        # Other programs' JSON may have a `path` that means something else.
-        if isinstance(fields, dict) and fields.keys() - {"captions"} == {"path", "class_name"}:
-            about = about._replace(path=fields["path"], class_name=fields["class_name"])
+        if _is_ours(fields):
+            place = Place(**fields["place"]) if "place" in fields else None
+            about = about._replace(
+                path=fields["path"], class_name=fields["class_name"], place=place
+            )
         value: Any = label.strip() or None
         if value and not self.former_labels:
             value = labels.of_text(value)
@@ -208,6 +259,24 @@ def _file(it: FileSample) -> _Image:
     return about, lambda former: Photo(it.read(), former), lambda: _mask(it.read_mask())
 
 
+def _is_ours(fields: Any) -> bool:
+    """Whether `pack` wrote this JSON. In other programs', `path` may mean something else."""
+    if not isinstance(fields, dict):
+        return False
+    place = fields.get("place")
+    has_place = isinstance(place, dict) and tuple(place) == Place._fields
+    optional = {"captions", "place", "levels"} if has_place else {"captions"}
+    return fields.keys() - optional == {"path", "class_name"}
+
+
+def _packed_levels(content: bytes | None) -> Levels | None:
+    try:
+        fields = json.loads(content or "{}")
+    except ValueError:
+        return None
+    return Levels(**fields["levels"]) if _is_ours(fields) and "levels" in fields else None
+
+
 def _mask(content: bytes | None) -> Mask | None:
     return None if content is None else read_mask(content)
 
@@ -217,5 +286,8 @@ def name_of(sample: Sample | OwnSample, about: About) -> str:
         return sample.name
     if isinstance(sample, TarSample):
         return f"{about.path or about.key} in {sample.shard.name}"
-    first = sample.first if isinstance(sample, FileGroup) else sample
+    first = sample.first if isinstance(sample, FileGroup | Neighbours) else sample
+    if isinstance(first, Piece):
+        where = about.place.in_words if about.place else ""
+        return os.path.join(first.file.root, about.path or first.file.path) + where
     return os.path.join(first.root, about.path or first.path)

@@ -9,6 +9,7 @@ import numpy as np
 
 from dist_ssl.config.pixel_format import Range
 from dist_ssl.decoding.markers import far_values
+from dist_ssl.decoding.stored import Levels
 
 # Values within half a span of those between these quantiles count. Hot pixels lie further out.
 _CORE = (0.005, 0.995)
@@ -41,13 +42,24 @@ def outside(values: Iterable[float], ranges: Sequence[Range]) -> list[float]:
     )
 
 
-def on_own_scale(values: np.ndarray, *, jointly: bool) -> np.ndarray:
-    """`(..., C)` float32 of one file, with each channel's range or their joint one as 0 to 1."""
+def thinned(values: np.ndarray, parts: int = 1) -> np.ndarray:
+    """`(..., C)` to `(N, C)`: as many pixels as it takes to find the range of so many `parts`."""
     pixels = values.reshape(-1, values.shape[-1])
     # An odd step, so as not to meet the same columns in every row.
-    sample = pixels[:: len(pixels) // _PIXELS_FOR_A_RANGE | 1]
+    return pixels[:: len(pixels) * parts // _PIXELS_FOR_A_RANGE | 1]
+
+
+def find_levels(sample: np.ndarray) -> Levels:
     gaps, ceilings = find_markers(sample)
-    ranges = value_ranges(without(sample, gaps + ceilings))
+    return Levels(value_ranges(without(sample, gaps + ceilings)), gaps, ceilings)
+
+
+def on_own_scale(values: np.ndarray, shared: Levels | None = None, *, jointly: bool) -> np.ndarray:
+    """`(..., C)` float32 of one file, with each channel's range or their joint one as 0 to 1.
+
+    A tile or a slice takes the levels that it shares with the rest of its scene or volume.
+    """
+    ranges, gaps, ceilings = shared or find_levels(thinned(values))
     lows, highs = np.array([joint(ranges)] if jointly else ranges, np.float32).T
     with np.errstate(over="ignore", invalid="ignore"):
         units = (dimmed(without(values, gaps), ceilings, highs) - lows) / (highs - lows)

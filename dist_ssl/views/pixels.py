@@ -7,7 +7,7 @@ import numpy as np
 from dist_ssl.config.pixel_format import PixelFormat, kind_of
 from dist_ssl.decoding.bands import is_transparency, was_transparency
 from dist_ssl.decoding.images import Box, OtherFormat, Photo
-from dist_ssl.decoding.stored import Stored, rescaled
+from dist_ssl.decoding.stored import Levels, Stored, rescaled
 from dist_ssl.views import levels
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
@@ -46,7 +46,8 @@ def conformed(photo: Photo, pixels: PixelFormat) -> Photo | Values:
         floats = levels.without(as_floats(values, None), pixels.no_data)
         for gap in gaps:
             floats = np.where(gap, np.nan, floats)
-        floats = on_common_scale(floats, stored, pixels)
+        shared = photo.shared_levels(pixels.no_data) if pixels.per_volume else None
+        floats = on_common_scale(floats, stored, pixels, shared)
         return Values(pixels.storable(np.where(np.isnan(floats), _bounds(pixels)[0], floats)))
     return Values(_filled(values, gaps, pixels))
 
@@ -61,10 +62,20 @@ def _may_be_transparency(photo: Photo, values: np.ndarray, pixels: PixelFormat) 
     return is_transparency(values, None) is not False
 
 
-def on_common_scale(floats: np.ndarray, stored: Stored, pixels: PixelFormat) -> np.ndarray:
-    """`(..., C)` of one file, with NaN for no data, in the units of the run's ranges."""
+def on_common_scale(
+    floats: np.ndarray, stored: Stored, pixels: PixelFormat, shared: Levels | None
+) -> np.ndarray:
+    """`(..., C)` of one file, with NaN for no data, in the units of the run's ranges.
+
+    `shared` are the levels of the scene or volume that it is cut from, in the stored channels.
+    """
     if pixels.per_file:
-        return levels.on_own_scale(floats, jointly=pixels.colour)
+        if shared:
+            ends = np.array(shared.ranges, np.float32).T
+            has_alpha = stored.maybe_alpha and stored.channels != pixels.stored_channels
+            ends = in_channels(ends[:, :-1] if has_alpha else ends, pixels)
+            shared = shared._replace(ranges=ends.T.tolist())
+        return levels.on_own_scale(floats, shared, jointly=pixels.colour)
     return rescaled(floats, stored.span, pixels.span) if stored.span and pixels.span else floats
 
 

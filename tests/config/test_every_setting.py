@@ -24,7 +24,7 @@ from dist_ssl.config.schema import SECTIONS
 from dist_ssl.config.trees import dotted
 from dist_ssl.reporting.report import Report
 from dist_ssl.runs import checkpoints
-from tests.rigs import files
+from tests.rigs import files, scenes
 from tests.rigs.jobs import Job
 from tests.rigs.plugins import Small
 from tests.rigs.runs import METHODS, TEACHER, TINY
@@ -86,9 +86,14 @@ def inputs(tmp_path_factory):
     safetensors.torch.save_file(weights, both := folder / "both.safetensors")
     safetensors.torch.save_file(Small().state_dict(), one := folder / "one.safetensors")
     two = {"data.train": str(folder / "two.tar"), "data.member": ["a.png"]}
+    values = scenes.noise((72, 72, 3))
+    values[:24] = 0
+    scenes.write_scene(folder / "scene.tif", values, overviews=[2], nodata=0)
+    scene = {"data.train": str(folder / "scene.tif"), "data.tile": 12}
     scored = {"eval.train": str(photos), "eval.every_epochs": 2}
     beside = {
         "data.bands data.value_range data.no_data data.as_photos": {"data.train": str(tiles)},
+        "data.tile data.tile_stride data.tile_level data.keep_blank": scene,
         "data.member": two,
         "data.pairs": two | {"data.member": ["a.png", "b.png"]},
         "data.label_field": two | {"method.name": "supcon", "data.label_field": "x"},

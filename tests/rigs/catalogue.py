@@ -1,6 +1,7 @@
 """Opening and reading a data set in the test's own process."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 
@@ -18,7 +19,7 @@ def settings(**data):
 
 
 def dataset(sources, resuming=None, thorough=False, label_field=None, groups=True, **data):
-    chosen = settings(train=sources, **data)
+    chosen = settings(train=str(sources) if isinstance(sources, Path) else sources, **data)
     before = recorded_shards(json.loads(json.dumps(resuming.record()))) if resuming else []
     search = Search(
         chosen.train, chosen, before, thorough=thorough, groups=groups, label_field=label_field
