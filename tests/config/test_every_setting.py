@@ -114,6 +114,7 @@ def inputs(tmp_path_factory):
     values = {
         **{"data.train": str(photos), "data.member": ["b.png"], "data.label_field": "y"},
         **{"data.bands": [2, 0, 1], "data.value_range": [0, 100], "data.no_data": [7]},
+        **{"data.tile_level": 1},
         **{"data.skip_shards": ["001.tar"], "views.start_size": 8, "views.small_size": 12},
         **{"views.mean": [0.1] * 3, "views.std": [0.5] * 3, "views.colour": False},
         **{"views.transform": f"{__name__}:darker", "views.main_crops": 1},
