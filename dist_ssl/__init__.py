@@ -8,6 +8,7 @@ _HOMES = {
     "train": "dist_ssl.api",
     "evaluate": "dist_ssl.api",
     "embed": "dist_ssl.api",
+    "predict": "dist_ssl.api",
     "search": "dist_ssl.api",
     "near_duplicates": "dist_ssl.api",
     "export": "dist_ssl.api",

@@ -1,7 +1,7 @@
 """The functions behind the commands. Each leaves the process as it found it.
 
 Under torchrun, or with a process group that the caller has made, all ranks must call `train`,
-`evaluate` and `embed`, and all get the result. Each imports what it needs, torch last.
+`evaluate`, `embed` and `predict`, and all get the result. Each imports what it needs, torch last.
 """
 
 import os
@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dist_ssl.config.effects import refuse_idle
 from dist_ssl.config.fields import is_bucket, path_or_bucket
 from dist_ssl.config.loading import (
     RUNS_STATUS,
@@ -29,6 +30,7 @@ from dist_ssl.processes.signals import catching_stop_signals
 if TYPE_CHECKING:
     from torch import nn
 
+    from dist_ssl.catalogue.dataset import Dataset
     from dist_ssl.decoding.given import Given
     from dist_ssl.distributed.world import World
     from dist_ssl.evaluation.each_sample import Written
@@ -55,7 +57,8 @@ def train(
     `config` is a preset's name, a YAML file or a nested dict. `overrides` has dotted keys.
     `backbone` maps `(N, C, H, W)` images to `(N, D)` features; a copy of it is trained.
     `dataset` has `__len__`, and a `__getitem__` that gives an image or `(image, label)`. For a
-    method on captions, it gives `(image, caption)` or `(image, [caption, ...])`.
+    method on captions, it gives `(image, caption)` or `(image, [caption, ...])`, and for `segment`,
+    `(image, mask)`.
 
     A stop signal saves the run, and then raises KeyboardInterrupt for SIGINT, else SystemExit.
     """
@@ -69,6 +72,7 @@ def train(
         with as_a_rank(loaded.train.timeout) as world:
             from dist_ssl.job.launch import launch
 
+            loaded = completed(loaded, config, overrides or {}, world, dataset)
             return launch(loaded, config_name(config), world, backbone, dataset)
 
 
@@ -77,7 +81,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score a model's features by kNN and a linear probe. `backbone` is as given to `train`.
 
-    A model with a text tower also gets retrieval and zero-shot scores.
+    Masks are scored by a probe on patch features. A model with a text tower also gets retrieval and
+    zero-shot scores, and a fine-tuned one those of its own head.
     `model` is a run folder, a checkpoint, an exported file or folder, or a pretrained model's name.
     """
     with met_by_every_rank():
@@ -103,20 +108,57 @@ def embed(
 
     `data` is anything that `data.train` takes. In its place, `dataset` is as given to `train`.
     """
+    overrides = overrides or {}
+    with _each_sample("embed", model, data, out, overrides, dataset) as (images, folder, world):
+        from dist_ssl.evaluation.embed import embed as write_embeddings
+        from dist_ssl.job.untrained import start_on
+
+        return write_embeddings(model, images, folder, overrides, world, backbone, start_on)
+
+
+def predict(
+    model: Place,
+    data: Place | Sequence[Place] | None = None,
+    out: Place | None = None,
+    overrides: Overrides | None = None,
+    *,
+    backbone: "nn.Module | None" = None,
+    dataset: Any = None,
+) -> "Written":
+    """Write each image's class, or its mask, to the folder `out`. The arguments are `embed`'s.
+
+    `model` is a run of `classify` or `segment`, or an export of one.
+    """
+    overrides = overrides or {}
+    with met_by_every_rank():
+        refuse_idle(overrides, ["eval.patches"])
+    with _each_sample("predict", model, data, out, overrides, dataset) as (images, folder, world):
+        from dist_ssl.evaluation.predict import predict as write_predictions
+
+        return write_predictions(model, images, folder, overrides, world, backbone)
+
+
+@contextmanager
+def _each_sample(
+    command: str,
+    model: Place,
+    data: Place | Sequence[Place] | None,
+    out: Place | None,
+    overrides: Overrides,
+    dataset: Any,
+) -> "Iterator[tuple[list[str] | Dataset, Path | str, World]]":
+    """Checks the arguments, and runs the block as a rank."""
     with met_by_every_rank():
         if out is None or (data is None) == (dataset is None):
-            raise UserError("embed needs out, and either data or dataset=.")
+            raise UserError(f"{command} needs out, and either data or dataset=.")
         path_or_bucket(model, "The model")
         folder = path_or_bucket(out, "The output folder")
         sources = build_data(data).train or []
-        timeout = early_settings(overrides or {}).train.timeout
+        timeout = early_settings(overrides).train.timeout
     with as_a_rank(timeout) as world:
-        from dist_ssl.evaluation.embed import embed as write_embeddings
         from dist_ssl.job.origin import open_own_data
-        from dist_ssl.job.untrained import start_on
 
-        images = sources or open_own_data(dataset, world)
-        return write_embeddings(model, images, folder, overrides or {}, world, backbone, start_on)
+        yield sources or open_own_data(dataset, world), folder, world
 
 
 def search(
@@ -174,7 +216,7 @@ def export(
     *,
     backbone: "nn.Module | None" = None,
 ) -> Path | str:
-    """Write a backbone as .safetensors, .onnx or a folder that timm opens. Return that path."""
+    """Write a model as .safetensors, .onnx or a folder that timm opens. Return that path."""
     from dist_ssl.trained.export import export as write_backbone
 
     return write_backbone(model, file, overrides or {}, backbone=backbone)
@@ -194,13 +236,24 @@ def load_anywhere(config: ConfigSource, overrides: Overrides) -> Config:
         return load_config(copy / name, overrides)
 
 
+def completed(
+    loaded: Config, config: ConfigSource, overrides: Overrides, world: "World", dataset: Any = None
+) -> Config:
+    """With the settings that follow from its model and its data. A collective."""
+    from dist_ssl.job.implied import implied_settings
+
+    implied = implied_settings(loaded, dataset, world)
+    with met_by_every_rank():
+        return load_anywhere(config, followed_by(overrides, implied)) if implied else loaded
+
+
 @contextmanager
 def as_a_rank(timeout: float) -> Iterator["World"]:
     """Run the block as one rank of a job, which stop signals end in good order."""
     if not _one_job.acquire(blocking=False):
         raise UserError(
-            "Another thread of this process is in train, evaluate or embed, and two at once would "
-            "change each other's results. Call them in turn, or give each a process."
+            "Another thread of this process is in train, evaluate, embed or predict, and two at "
+            "once would change each other's results. Call them in turn, or give each a process."
         )
     try:
         with catching_stop_signals() as stop:

@@ -18,6 +18,7 @@ from dist_ssl.config.fields import local_path, path_or_bucket
 from dist_ssl.config.loading import build_data
 from dist_ssl.console import count_bytes, printable, say, show
 from dist_ssl.errors import Failure, Stopped, UserError, as_failure, met_by_every_rank
+from dist_ssl.processes.collector import collect_old_objects_rarely
 from dist_ssl.processes.ranks import Ranks
 from dist_ssl.processes.signals import catching_stop_signals, die_with
 
@@ -140,7 +141,7 @@ def compare(
 
 @app.command(name="eval")
 def evaluate(model: Model, settings: Settings = None) -> None:
-    """Score by kNN and a linear probe, or by captions and class names. Also runs under torchrun."""
+    """Score on labels, masks or captions, by probes or a fine-tuned head. Runs under torchrun."""
     show(json.dumps(_as_a_job(partial(api.evaluate, model, settings))))
 
 
@@ -148,6 +149,17 @@ def evaluate(model: Model, settings: Settings = None) -> None:
 def embed(model: Model, data: Source, out_dir: str, settings: Settings = None) -> None:
     """Write each image's features to Parquet files. Also runs under torchrun."""
     _as_a_job(partial(api.embed, model, data, out_dir, settings))
+
+
+@app.command()
+def predict(
+    model: Annotated[str, typer.Argument(help="A fine-tuned run, or an export of one.")],
+    data: Source,
+    out_dir: str,
+    settings: Settings = None,
+) -> None:
+    """Write each image's class to Parquet files, or its mask as a PNG. Also runs under torchrun."""
+    _as_a_job(partial(api.predict, model, data, out_dir, settings))
 
 
 @app.command()
@@ -188,7 +200,7 @@ def export(
     out: Annotated[str, typer.Argument(help="NAME.safetensors, NAME.onnx or FOLDER/.")],
     settings: Settings = None,
 ) -> None:
-    """Write the backbone as a file, or as a folder that timm opens."""
+    """Write the backbone, with its head if it is fine-tuned, as a file or a folder for timm."""
     show(f"Wrote {api.export(model, out, settings)}")
 
 
@@ -207,6 +219,8 @@ def doctor(
         with api.as_a_rank(loaded.train.timeout if loaded else 120) as world:
             from dist_ssl.doctor import examine
 
+            if config and loaded:
+                loaded = api.completed(loaded, config, settings or [], world)
             examine(loaded, world, show)
 
     _as_a_job(check)
@@ -263,6 +277,7 @@ def _tell_the_launch_script(fault: Failure) -> None:
 
 
 def main() -> None:
+    collect_old_objects_rarely()
     if "TORCHELASTIC_RUN_ID" in os.environ:
         die_with(os.getppid())
     try:

@@ -30,7 +30,7 @@ from dist_ssl.errors import Failure, Stopped, UserError
 from dist_ssl.evaluation.sets import open_sets
 from dist_ssl.job.origin import Origin, open_training_data
 from dist_ssl.job.trial import try_steps
-from dist_ssl.methods import takes_captions
+from dist_ssl.methods.needs import Needs
 from dist_ssl.reporting.wandb_client import is_logged_in
 from dist_ssl.runs.mirror import working_copy
 from dist_ssl.storage.opening import open_store
@@ -248,8 +248,8 @@ def _of_config(config: Config, world: World) -> Iterator[Finding]:
                 yield Finding(OK, topic, f"{len(found):,} samples in {len(found.shards):,} shards")
         if datasets.keys() - {"data.train"}:
             topic = "labels"
-            has_text = takes_captions(config.method)
-            open_sets(config, world, datasets.get("data.train"), has_text=has_text)
+            needs, trained_on = Needs.of(config.method), datasets.get("data.train")
+            open_sets(config, world, trained_on, has_text=needs.captions, has_head=needs.classes)
         topic = "one step"
         yield Finding(OK, topic, try_steps(config, datasets.get("data.train"), world))
     except Failure as fault:

@@ -23,7 +23,7 @@ from dist_ssl.config.fields import (
 # `method.name`, which is also the name of the file, and the class in it.
 _CLASSES = (
     *("SimCLR", "BYOL", "SimSiam", "DCL", "MoCoV3", "DINO", "DINOv2"),
-    *("LeJEPA", "MAE", "SupCon", "Refine", "Distill", "CLIP", "SigLIP"),
+    *("LeJEPA", "MAE", "SupCon", "Refine", "Distill", "CLIP", "SigLIP", "Classify", "Segment"),
 )
 BUILT_IN = {name.lower(): name for name in _CLASSES}
 DEFAULT_METHOD = "simclr"

@@ -36,6 +36,7 @@ from dist_ssl.storage.opening import open_store
 from dist_ssl.trained.sources import Place, Source
 
 _ALWAYS_ALLOWED = 10
+_FIXED_SETTINGS = {"fit", "label_field", "part_size", "patches"}
 _ONLY_FOR_SCORES = (
     *("eval.train", "eval.test", "eval.k", "eval.probe_epochs", "eval.focal_gamma"),
     *("eval.prompts", "eval.text_field", "data.text_field"),
@@ -113,7 +114,7 @@ def write_each_sample(
         job = {
             **world.on_first(output.identity),
             "command": output.command,
-            "settings": config.eval.model_dump(include={"fit", "label_field", "part_size"}),
+            "settings": config.eval.model_dump(include=_FIXED_SETTINGS),
             "as_photos": config.data.as_photos,
             "shards": dataset.record(),
         }
@@ -150,8 +151,8 @@ def _check_same_job(out: Path | str, job: dict[str, Any], before: dict[str, Any]
             f"{out} was begun with other weights or pixels, those of {before['checkpoint']}. "
             "Give that model and its settings to go on, or choose an empty folder."
         )
-    if before["settings"] != job["settings"]:
-        first = " ".join(f"eval.{key}={value}" for key, value in before["settings"].items())
+    if (begun := {"patches": False} | before["settings"]) != job["settings"]:
+        first = " ".join(f"eval.{key}={value}" for key, value in begun.items())
         raise UserError(f"{out} was begun with {first}. Keep those, or choose an empty folder.")
     if before.get("as_photos", job["as_photos"]) != job["as_photos"]:
         first = f"data.as_photos={str(before['as_photos']).lower()}"

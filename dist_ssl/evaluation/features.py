@@ -23,6 +23,7 @@ from dist_ssl.loading.loader import Batch, Plan, Wrap, as_array
 from dist_ssl.loading.opening import Demand, Node, open_loader
 from dist_ssl.loading.reading import About
 from dist_ssl.models.backbones import BackboneSpec
+from dist_ssl.models.task_heads import Head
 from dist_ssl.models.tokens import patch_grid
 from dist_ssl.processes.background import finished
 from dist_ssl.trained.opening import centre_crop
@@ -33,6 +34,7 @@ from dist_ssl.views.geometry import Cutter
 T = TypeVar("T")
 # Reading features back makes the host wait for a GPU, so it is done for many batches together.
 _BATCHES_TO_A_READ = {"cpu": 1, "cuda": 16}
+_BYTES_TO_A_READ = 2**26
 
 
 def readable_blocks(dataset: Dataset, size: int) -> list[range]:
@@ -114,6 +116,8 @@ class Extractor:
     world: World
     hardware: Hardware
     text: TextEncoder | None = None
+    # That of a fine-tuned model.
+    head: Head | None = None
 
     def __post_init__(self) -> None:
         self.dtype = self.hardware.dtype
@@ -159,7 +163,12 @@ class Extractor:
         )
 
     def blocks(
-        self, dataset: Dataset, own: list[range], label: str, *, fingerprints: bool = False
+        self,
+        dataset: Dataset,
+        own: Sequence[np.ndarray | range],
+        label: str,
+        *,
+        fingerprints: bool = False,
     ) -> Generator[Block, None, None]:
         """As `batches`, but with features. Bad images are named and left out."""
         waiting: list[Block] = []
@@ -169,7 +178,8 @@ class Extractor:
             for number, batch in enumerate(batches, 1):
                 with self.faults_to_vote():
                     waiting.append(self._launch(batch, fingerprints))
-                if waiting and (number % together == 0 or number == len(own)):
+                is_large = sum(block.features.nbytes for block in waiting) > _BYTES_TO_A_READ
+                if waiting and (number % together == 0 or number == len(own) or is_large):
                     yield from _read_back(waiting)
                     waiting = []
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dist_ssl.catalogue.dataset import Dataset
+from dist_ssl.catalogue.folders import ImageFolder
 from dist_ssl.catalogue.shards import Shard
 from dist_ssl.config.schema import Config
 from dist_ssl.console import say
@@ -13,26 +14,28 @@ from dist_ssl.decoding.images import Photo
 from dist_ssl.evaluation.classes import Unscorable
 from dist_ssl.evaluation.features import Extractor, fingerprints_of
 from dist_ssl.loading.sampling import look_at, spread_indices, spread_shards
-from dist_ssl.methods import takes_labels
+from dist_ssl.methods import is_supervised
+from dist_ssl.methods.needs import Needs
 
 _IMAGES, _MOST_DECODED_BYTES = 512, 2**27
 
 
 def uses_labels(config: Config) -> bool:
     """Under `data.pairs`, the images of a class are each other's partners."""
-    return config.data.pairs or takes_labels(config.method)
+    return config.data.pairs or is_supervised(config.method)
 
 
 def check_listings(config: Config, trained: Dataset, scored: Dataset) -> None:
     """Finds every shard and file that both sets name. For a run that `uses_labels`."""
     # A tar's pairs are its samples' own images, whatever their labels.
-    shards = trained.shards if takes_labels(config.method) else []
+    shards = trained.shards if is_supervised(config.method) else []
     check_shards(config, [it for it in shards if it.url not in trained.folders], scored)
-    ours = {path for folder in scored.folders.values() for path in folder.labelled_files()}
+    labelled = ImageFolder.real_paths if _uses_masks(config) else ImageFolder.labelled_files
+    ours = {path for folder in scored.folders.values() for path in labelled(folder)}
     for folder in trained.folders.values() if ours else ():
-        if not (takes_labels(config.method) or folder.has_classes_as_groups):
+        if not (is_supervised(config.method) or folder.has_classes_as_groups):
             continue
-        if shared := next((path for path in folder.labelled_files() if path in ours), None):
+        if shared := next((path for path in labelled(folder) if path in ours), None):
             raise _leak(config, shared)
 
 
@@ -85,7 +88,7 @@ def check_copies(extractor: Extractor, trained: Dataset, scored: np.ndarray) -> 
         describe=True,
         label_field=field,
     )
-    labelled = [each for each in seen if each.about.meaning is not None]
+    labelled = [each for each in seen if each.about.meaning is not None or _uses_masks(config)]
     # Where several groups have one label, it is not the labels that make the pairs.
     are_groups = len({each.about.meaning for each in labelled}) == len(labelled)
     copies = [
@@ -93,12 +96,16 @@ def check_copies(extractor: Extractor, trained: Dataset, scored: np.ndarray) -> 
         for each in labelled
         if each.result in found or (each.about.place and each.about.place.group in found)
     ]
-    if copies and (takes_labels(config.method) or are_groups):
+    if copies and (is_supervised(config.method) or are_groups):
         raise _leak(config, copies[0])
 
 
+def _uses_masks(config: Config) -> bool:
+    return Needs.of(config.method).masks
+
+
 def _leak(config: Config, example: str) -> Unscorable:
-    user = config.method.name if takes_labels(config.method) else "data.pairs"
+    user = config.method.name if is_supervised(config.method) else "data.pairs"
     scored = "eval.test" if config.eval.test else "eval.train"
     return Unscorable(
         f"{user} trains with the labels of images that {scored} would score, such as {example}. "

@@ -104,4 +104,5 @@ def _build_extractor(
     backbone.to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     check_as_photos(config, model.spec.pixels)
     spec = replace(model.spec, pixels=model.spec.pixels.taking_any(config.data.as_photos))
-    return Extractor(backbone, spec, config, world, hardware, model.text_encoder(hardware))
+    text, head = model.text_encoder(hardware), model.head(hardware)
+    return Extractor(backbone, spec, config, world, hardware, text, head=head)

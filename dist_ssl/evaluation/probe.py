@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from dist_ssl.console import tracked
 from dist_ssl.losses import focal_loss
@@ -43,6 +43,16 @@ class Probe:
         """`(M, D)` to `(M,)` classes."""
         parts = (_logits(self._inputs(it), self._weights) for it in features.split(_ROWS_AT_ONCE))
         return torch.cat([it[0].argmax(0).cpu() for it in parts])
+
+    def linear(self) -> nn.Linear:
+        """The same classifier as one layer on the raw features, in float64 on the host."""
+        weights, mean, std = (
+            values.to("cpu", torch.float64) for values in (self._weights[0], self.mean, self.std)
+        )
+        layer = nn.utils.skip_init(nn.Linear, len(mean), self.classes, dtype=torch.float64)
+        layer.weight.data = weights[:, :-1] / std
+        layer.bias.data = weights[:, -1] - layer.weight.data @ mean
+        return layer.requires_grad_(False)
 
     def _search(self, training: Tensor, held_out: Tensor) -> float:
         weights = self._fit(training, LEARNING_RATES)

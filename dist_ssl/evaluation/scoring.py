@@ -12,18 +12,29 @@ from dist_ssl.config.changes import flatten
 from dist_ssl.config.effects import refuse_idle
 from dist_ssl.config.schema import Config, Eval
 from dist_ssl.config.trees import Overrides
+from dist_ssl.console import say
 from dist_ssl.distributed.world import World
+from dist_ssl.errors import UserError
 from dist_ssl.evaluation import leaks
 from dist_ssl.evaluation.classes import Unscorable
-from dist_ssl.evaluation.features import join_on_first
+from dist_ssl.evaluation.features import Extractor, join_on_first
+from dist_ssl.evaluation.head_scores import HeadScore
 from dist_ssl.evaluation.holdout import FOLDS
 from dist_ssl.evaluation.knn import KnnScore
 from dist_ssl.evaluation.labelled import Labelled
 from dist_ssl.evaluation.of_run import StartOn, open_extractor
 from dist_ssl.evaluation.outcome import check_reading
 from dist_ssl.evaluation.probe import Probe
-from dist_ssl.evaluation.sets import Sets, knn_of, masked_sets, open_sets, take_scores
-from dist_ssl.methods import takes_labels
+from dist_ssl.evaluation.sets import (
+    BANK,
+    Sets,
+    head_scorer,
+    knn_of,
+    masked_sets,
+    open_sets,
+    take_scores,
+)
+from dist_ssl.methods import is_supervised
 from dist_ssl.runs.checkpoints import Checkpoint
 from dist_ssl.runs.evaluations import leave_scores
 from dist_ssl.trained.sources import Place, Source
@@ -41,15 +52,15 @@ def score(
     """Accuracies are in percent. A collective."""
 
     def open_data(config: Config, source: Source) -> Sets:
-        refuse_idle(overrides, [] if source.has_text else ["data.text_field"])
-        return open_sets(config, world, has_text=source.has_text)
+        refuse_idle(overrides, ["eval.patches", *([] if source.has_text else ["data.text_field"])])
+        return open_sets(config, world, has_text=source.has_text, has_head=source.has_head)
 
     with open_extractor(model, overrides, world, backbone, open_data, start_on) as (
         extractor,
         (opened, sets),
     ):
         config, run = extractor.config, opened.source.ours
-        if isinstance(run, Checkpoint) and takes_labels(config.method):
+        if isinstance(run, Checkpoint) and is_supervised(config.method):
             leaks.check_shards(config, recorded_shards(run.data["shards"]), [*sets.values()][-1])
         check_reading(extractor, sets, overrides)
         if not (masked := masked_sets(sets, config, world)):
@@ -57,12 +68,14 @@ def score(
         elif not masked.has_classes:
             refuse_idle(overrides, ["eval.k"])
         knn = knn_of(extractor, sets, masked)
-        found = take_scores(extractor, sets, knn, masked)
+        found = take_scores(extractor, sets, knn, masked, _of_the_head(extractor, sets))
         scores: dict[str, Any] = {"step": opened.weights.step, **found.row}
         scores |= _with_probe(knn, config.eval, world) if knn else {}
     if masked and found.masks:
         scores |= {"iou_per_class": found.masks.iou_per_class, "masks_scored": found.masks.images}
         scores.setdefault("train_samples", len(masked.train.indices))
+    if found.head:
+        scores["head_per_class"] = found.head.per_class
     scores.setdefault("test_samples", found.images)
     if found.retrieval:
         scores |= {"captioned_images": found.retrieval.images, "captions": found.retrieval.captions}
@@ -70,6 +83,17 @@ def score(
         settings = {key: it for key, it in flatten(config).items() if key.startswith("eval.")}
         world.on_first(lambda: leave_scores(run.path, settings, scores, config.data))
     return scores
+
+
+def _of_the_head(extractor: Extractor, sets: Sets) -> HeadScore | None:
+    """With a bank, the features may well be scored on other classes than the head's."""
+    try:
+        return head_scorer(sets)(extractor) if extractor.head else None
+    except UserError as error:
+        if BANK not in sets or not error.shared:
+            raise
+        say(f"The model's own head is not scored. {error}")
+        return None
 
 
 def _with_probe(knn: KnnScore, settings: Eval, world: World) -> dict[str, Any]:

@@ -51,6 +51,8 @@ class MaskScore(NamedTuple):
     worst: list[int]
     # (n, D): this rank's part of a sample of the images' pooled features.
     features: Tensor
+    # Those of this rank's scored images.
+    fingerprints: list[int]
 
     @property
     def iou_per_class(self) -> dict[str, float]:
@@ -112,7 +114,7 @@ def score_masks(
     table, by_group = np.zeros((classes, classes), int), np.zeros((_GROUPS, 2, classes), int)
     features = [torch.empty(0, extractor.width, dtype=extractor.dtype)]
     worst: list[tuple[float, int]] = []
-    images = overlap = 0
+    fingerprints, overlap = [], 0
     with closing(masked_images(extractor, data, head)) as each:
         for image in each:
             if image.fingerprint in fitted_on:
@@ -122,20 +124,20 @@ def score_masks(
             own = confusion_table(mask, predicted_mask(image.output, image.mask.shape), classes)
             table += own
             by_group[image.number * _GROUPS // total] += overlaps(own)
-            images += 1
+            fingerprints.append(image.fingerprint)
             if own.any():
                 accuracy = own.trace() / own.sum()
                 worst = heapq.nsmallest(_WORST, [*worst, (accuracy, image.number)])
             if image.number % -(-total // _MOST_FEATURES) == 0:
                 features.append(image.pooled[None].to("cpu", copy=True))
     table, by_group = np.sum(world.gather(table), 0), np.sum(world.gather(by_group), 0)
-    images, overlap = sum(world.gather(images)), sum(world.gather(overlap))
+    images, overlap = sum(world.gather(len(fingerprints))), sum(world.gather(overlap))
     if not table.any():
         cause = "only images that the head was fitted on" if overlap else "no labelled pixel"
         raise Unscorable(f"{data.name} has {cause}. Give other images with masks in eval.test.")
     worst = heapq.nsmallest(_WORST, [pair for part in world.gather(worst) for pair in part])
     samples = [int(data.indices[number]) for _, number in worst]
-    error = miou_error(by_group)
+    error, pooled = miou_error(by_group), torch.cat(features)
     return MaskScore(
-        table, data.classes.names, error, images, overlap, samples, torch.cat(features)
+        table, data.classes.names, error, images, overlap, samples, pooled, fingerprints
     )

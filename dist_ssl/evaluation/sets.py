@@ -7,8 +7,10 @@ from torch import Tensor
 from dist_ssl.catalogue.dataset import Dataset
 from dist_ssl.config.schema import Config, Eval
 from dist_ssl.distributed.world import World
+from dist_ssl.evaluation import leaks
 from dist_ssl.evaluation.classes import Unscorable
 from dist_ssl.evaluation.features import Extractor
+from dist_ssl.evaluation.head_scores import HeadScore, HeadScorer
 from dist_ssl.evaluation.knn import KnnScore, knn_score
 from dist_ssl.evaluation.labelled import extract_classes, open_labelled_sets, open_set
 from dist_ssl.evaluation.mask_survey import Masked, find_masks
@@ -43,16 +45,27 @@ class Scores(NamedTuple):
     # How many images were scored, on all ranks.
     images: int
     masks: MaskScore | None = None
+    head: HeadScore | None = None
 
 
 def open_sets(
-    config: Config, world: World, trained_on: Dataset | None = None, *, has_text: bool = False
+    config: Config,
+    world: World,
+    trained_on: Dataset | None = None,
+    *,
+    has_text: bool = False,
+    has_head: bool = False,
 ) -> Sets:
-    """`has_text` is for a model with two towers. May raise Unscorable. A collective."""
+    """A model with a text tower or a head needs no bank. May raise Unscorable. A collective."""
     settings = config.eval
     sets: Sets = {}
     if not has_text:
         _refuse_text_settings(config)
+        if has_head and settings.test and not settings.train:
+            test = open_set(config, "test", world, trained_on)
+            if trained_on:
+                world.on_first(lambda: leaks.check_listings(config, trained_on, test))
+            return {TEST: test}
     elif settings.train or settings.test:
         name = "test" if settings.test else "train"
         sets, is_labelled = _open_with_captions(config, name, world, trained_on)
@@ -92,11 +105,22 @@ def knn_of(extractor: Extractor, sets: Sets, masked: MaskedSets | None) -> KnnSc
         return None
 
 
+def head_scorer(sets: Sets) -> HeadScorer:
+    name = TEST if TEST in sets else BANK
+    return HeadScorer(name, sets[name])
+
+
 def take_scores(
-    extractor: Extractor, sets: Sets, knn: KnnScore | None, masked: MaskedSets | None
+    extractor: Extractor,
+    sets: Sets,
+    knn: KnnScore | None,
+    masked: MaskedSets | None,
+    head: HeadScore | None = None,
 ) -> Scores:
     """`knn` is that of `knn_of`. May raise Unscorable. A collective."""
-    row: dict[str, Any] = {}
+    if head and BANK not in sets:
+        return Scores(head.row, head.features, None, head.images, head=head)
+    row: dict[str, Any] = dict(head.row) if head else {}
     test = masks = None
     if masked:
         masks = probe_score(extractor, masked.train, masked.test)
@@ -117,9 +141,9 @@ def take_scores(
         retrieval = retrieve(part, extractor.world)
         return Scores(retrieval.scores | row, part.images, retrieval, retrieval.images, masks)
     if masks:
-        return Scores(row, masks.features, None, masks.images, masks)
+        return Scores(row, masks.features, None, masks.images, masks, head)
     assert test
-    return Scores(row, test.features, None, test.total)
+    return Scores(row, test.features, None, test.total, head=head)
 
 
 def _labelled(sets: Sets) -> Sets:

@@ -10,7 +10,7 @@ from dist_ssl.config.schema import Config
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
 from dist_ssl.evaluation.labelled import check_has_bank
-from dist_ssl.methods import takes_captions
+from dist_ssl.methods.needs import Needs
 from dist_ssl.models.backbones import BackboneSpec, build_backbone
 from dist_ssl.models.own_module import is_object_name
 from dist_ssl.models.published import architecture
@@ -38,7 +38,8 @@ def check_new_run(config: Config) -> None:
     if os.path.isabs(teacher := getattr(config.method, "teacher", "")):
         paths["method.teacher"] = [teacher]
     if scored.every_epochs and (scored.train or scored.test):
-        if not takes_captions(config.method):
+        needs = Needs.of(config.method)
+        if not (needs.captions or needs.classes):
             check_has_bank(scored)
         paths |= {"eval.train": [*(scored.train or ())], "eval.test": [*(scored.test or ())]}
     for key, path in [(name, it) for name, some in paths.items() for it in some or () if it]:

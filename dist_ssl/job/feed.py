@@ -17,8 +17,9 @@ from dist_ssl.loading.order import Order
 from dist_ssl.loading.own_data import OwnData
 from dist_ssl.loading.stored_features import NO_STORES, Stores
 from dist_ssl.training.step import Step
-from dist_ssl.views.geometry import NoViews, RandomCrops
-from dist_ssl.views.user_code import resolve_transform
+from dist_ssl.views.geometry import Cutter, NoViews, RandomCrops
+from dist_ssl.views.masks import CropsWithMasks
+from dist_ssl.views.user_code import Transform, resolve_transform
 
 # Past these, a vote costs nothing beside the step, and a stop should not wait for one more step.
 _SECONDS_OF_A_SLOW_LOAD, _SECONDS_OF_A_SLOW_STEP = 0.5, 2.0
@@ -86,7 +87,7 @@ def open_feed(
 ) -> Iterator[Feed]:
     """A collective."""
     state, config = step.state, step.state.config
-    text, has_pixels = state.network.text_spec, not state.network.stores_images
+    text, needs = state.network.text_spec, state.network.needs
     steps = range(state.step, step.schedule.last_step)
     positions = world.share(order.batch_size)
     usable = np.array([bool(it.count) and not it.skipped for it in dataset.shards])
@@ -97,7 +98,7 @@ def open_feed(
         stand_ins = partial(order.stand_ins, number, usable=usable)
         for place in np.flatnonzero(~usable[dataset.shard_numbers(indices)]):
             indices[place] = next(stand_ins(int(indices[place])))
-        sizes = step.sizes.cut_at(number) if has_pixels else None
+        sizes = step.sizes.cut_at(number) if needs.pixels else None
         # In the chunks' order, so that each goes to the device in one piece.
         return Plan(indices, seeds, stand_ins, sizes, stores, step.chunks.rows)
 
@@ -108,16 +109,13 @@ def open_feed(
         lanes=_lanes_of_node(order, world),
     )
     transform = world.on_each(lambda: resolve_transform(config.views.transform))
-    views = config.views.model_copy(
-        update={"size": max(config.views.size, step.sizes.teacher_size)}
-    )
     with open_loader(
         dataset,
         demand,
-        RandomCrops(views, transform, state.spec.pixels) if has_pixels else NoViews(),
+        _cutter(step, transform),
         config.data,
         Node(world.local_size, world.device.type == "cuda", world.on_each),
-        describe=state.network.method.takes_labels,
+        describe=needs.labels,
         label_field=config.data.label_field,
         tokenizer=text.tokenizer if text else None,
         wrap=step.hardware.host_pixels,
@@ -127,6 +125,16 @@ def open_feed(
         looks_ahead = world.size > 1 and not any(world.gather(seeds_ours))
         bad = BadImages(state.bad_samples, dataset, usable, config.data.max_bad_share)
         yield Feed(loader, bad, world, len(steps), looks_ahead=looks_ahead)
+
+
+def _cutter(step: Step, transform: Transform | None) -> Cutter:
+    network, views, pixels = step.state.network, step.state.config.views, step.state.spec.pixels
+    if not network.needs.pixels:
+        return NoViews()
+    views = views.model_copy(update={"size": max(views.size, step.sizes.teacher_size)})
+    if network.classes and network.classes.masks:
+        return CropsWithMasks(views, transform, pixels, network.classes.masks)
+    return RandomCrops(views, transform, pixels)
 
 
 def _lanes_of_node(order: Order, world: World) -> int:

@@ -17,6 +17,7 @@ from dist_ssl.errors import Stopped, UserError, as_failure
 from dist_ssl.evaluation.features import Extractor
 from dist_ssl.evaluation.outcome import check_training
 from dist_ssl.job.checks import check_launch, check_new_run
+from dist_ssl.job.classes import fit_head
 from dist_ssl.job.feed import open_feed
 from dist_ssl.job.locked_pass import run_locked_towers
 from dist_ssl.job.loop import Loop
@@ -27,7 +28,7 @@ from dist_ssl.job.saver import Saver
 from dist_ssl.job.setup import Setup, set_up
 from dist_ssl.job.stepper import Stepper
 from dist_ssl.job.teacher_pass import consult_teacher
-from dist_ssl.methods import takes_captions
+from dist_ssl.methods.needs import Needs
 from dist_ssl.monitoring.alarms import Alarms
 from dist_ssl.monitoring.evaluator import Evaluator, ScoredSets, evaluation_config
 from dist_ssl.monitoring.gallery import open_gallery
@@ -45,8 +46,8 @@ def launch(
     """
     check_launch(config, world, has_own_data=items is not None)
     world.on_each(lambda: _check_kernels(world.device))
-    captions = world.on_each(lambda: takes_captions(config.method))
-    own_data = None if items is None else open_own_data(items, world, captions=captions)
+    needs = world.on_each(lambda: Needs.of(config.method))
+    own_data = None if items is None else open_own_data(items, world, needs)
     config = with_run_dir(config, name, own_data, world)
     with Outputs(config, world) as outputs:
         try:
@@ -141,7 +142,7 @@ def _train(
     outputs: Outputs,
     world: World,
 ) -> None:
-    order, step, fit = setup
+    order, step, fit, survey = setup
     state, schedule, config = step.state, step.schedule, step.state.config
     sheet = None
     if not origin.checkpoint or origin.continues:
@@ -149,6 +150,8 @@ def _train(
     last_evaluated = world.on_first(lambda: outputs.begin(state, schedule), stop_after=None)
     if sheet:
         outputs.picture("data", "data.jpg", lambda: sheet)
+    if survey and state.network.head and not origin.checkpoint:
+        fit_head(state, dataset, survey, step.hardware, world)
     labelled.score_teacher(state.network.frozen_teacher)  # Before its pass releases its weights.
     if state.network.frozen_teacher:
         stores = consult_teacher(step, dataset, outputs.store, world, is_new=not origin.checkpoint)
@@ -161,6 +164,7 @@ def _train(
         world,
         step.hardware,
         state.network.text_encoder(step.hardware),
+        head=state.network.head,
     )
     wants_gallery = config.log.pictures or (config.log.health and not labelled.sets)
     profile_at = config.log.profile_at_step if world.is_first else None

@@ -37,7 +37,7 @@ def run_locked_towers(step: Step, dataset: Dataset, run: Workplace, world: World
     """A collective."""
     state, hardware, network = step.state, step.hardware, step.state.network
     text, spec = network.text, network.text_spec
-    if not (text and spec and (network.stores_images or network.stores_captions)):
+    if not (text and spec and (network.needs.stored_images or network.needs.stored_captions)):
         return NO_STORES
     if state.step >= step.schedule.last_step:
         return NO_STORES
@@ -62,12 +62,12 @@ def run_locked_towers(step: Step, dataset: Dataset, run: Workplace, world: World
         fill(store, work, tower, run, world)
 
     stores = NO_STORES
-    if network.stores_images:
+    if network.needs.stored_images:
         images = StoredFeatures(*place, network.width, dtype)
         with evaluating(network.backbone):
             store_all(images, partial(_image_rows, reader), "locked image tower")
         stores = stores._replace(images=images.rows)
-    if network.stores_captions:
+    if network.needs.stored_captions:
         captions, encoder = (
             StoredCaptions(*place, text.width, dtype),
             TextEncoder(text, spec, hardware),
@@ -81,8 +81,8 @@ def run_locked_towers(step: Step, dataset: Dataset, run: Workplace, world: World
 def _key(step: Step, dataset: Dataset) -> str:
     state, network = step.state, step.state.network
     assert network.text is not None and network.text_spec
-    locked = [network.backbone] if network.stores_images else []
-    locked += [network.text] if network.stores_captions else []
+    locked = [network.backbone] if network.needs.stored_images else []
+    locked += [network.text] if network.needs.stored_captions else []
     spec = replace(state.spec, pixels=replace(state.spec.pixels, example=""))
     about = [spec.saved(), network.text_spec.saved(), step.hardware.precision]
     weights = digest_of_tensors(nn.ModuleList(locked).state_dict(), about)

@@ -30,7 +30,7 @@ from dist_ssl.job.checks import check_new_run
 from dist_ssl.loading.captions import check_has_captions
 from dist_ssl.loading.labels import check_has_labels
 from dist_ssl.loading.own_data import OwnData
-from dist_ssl.methods import takes_captions, takes_labels
+from dist_ssl.methods.needs import Needs
 from dist_ssl.models.stored import content_digest
 from dist_ssl.models.weights import spec_from_json
 from dist_ssl.runs import checkpoints, folder
@@ -79,15 +79,24 @@ def _start_of(config: Config) -> tuple[str | None, str]:
     return (train.branch_from, BRANCH) if train.branch_from else (train.continue_from, CONTINUATION)
 
 
-def _with_stored_defaults(config: Config, world: World) -> Config:
-    """Under the presets and defaults that its run, or the one that it starts from, began with."""
+def stored_start(config: Config, world: World) -> tuple[Config | None, str | None]:
+    """The config of its run, or else of the one that it starts from with the setting that names
+    that one. A collective.
+    """
     for location, start in ((config.run_dir, None), _start_of(config)):
         store = location and open_store(location, config.data)
         if store and (state := world.on_first(partial(folder.stored_state, store))):
-            config, lines = as_begun(stored_config(state["config"]), config, start)
-            for line in lines:
-                say(line)
-            break
+            return stored_config(state["config"]), start
+    return None, None
+
+
+def _with_stored_defaults(config: Config, world: World) -> Config:
+    """Under the presets and defaults that its run, or the one that it starts from, began with."""
+    stored, start = stored_start(config, world)
+    if stored:
+        config, lines = as_begun(stored, config, start)
+        for line in lines:
+            say(line)
     return config
 
 
@@ -154,9 +163,10 @@ def find_origin(
     return Origin(checkpoint, continues=bool(location) and start == CONTINUATION, files=files)
 
 
-def open_own_data(items: Any, world: World, *, captions: bool = False) -> Dataset:
+def open_own_data(items: Any, world: World, needs: Needs | None = None) -> Dataset:
     """A collective."""
-    dataset = world.on_each(lambda: OwnData(items, captions=captions))
+    needs = needs or Needs()
+    dataset = world.on_each(lambda: OwnData(items, captions=needs.captions, masks=needs.masks))
     if len(set(world.gather(dataset.fingerprint()))) > 1:
         raise UserError(
             "dataset= differs between the ranks. Give each the whole data set, in the same order: "
@@ -171,21 +181,22 @@ def open_training_data(
     """A collective. The data must be that of the checkpoint, on a resume and in a branch."""
     checkpoint = None if origin.continues else origin.checkpoint
     before = recorded_shards(checkpoint.data["shards"]) if checkpoint else []
-    has_labels = world.on_each(lambda: takes_labels(config.method))
+    needs = world.on_each(lambda: Needs.of(config.method))
     search = Search(
         config.data.train or [],
         config.data,
         before,
         groups=True,
-        digests_labels=has_labels,
+        digests_labels=needs.labels,
+        digests_masks=needs.masks,
         one_split=True,
-        captions=takes_captions(config.method),
+        captions=needs.captions,
     )
     dataset = own_data or open_dataset(search, world)
     skipped = config.data.skip_shards
     try:
         if checkpoint:
-            and_labels = " and labels" * has_labels
+            and_labels = " and labels" if needs.labels or needs.masks else ""
             way_out = f"Give the run its own data{and_labels}. To go on with this data, "
             if origin.resumes:
                 command = command_to_go_on(checkpoint.config(), config, CONTINUATION)
@@ -208,7 +219,7 @@ def open_training_data(
             raise UserError("data.skip_shards leaves no sample of data.train.")
     except UserError as error:
         raise error.on_all_ranks() from None
-    if has_labels and not checkpoint:
+    if needs.labels and not checkpoint:
         world.on_first(lambda: check_has_labels(dataset, config.data, config.method.name))
     if search.captions and not checkpoint:
         world.on_first(lambda: check_has_captions(dataset, config.data, config.method.name))

@@ -13,6 +13,7 @@ from dist_ssl.console import say
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
+from dist_ssl.job.classes import Survey, survey_classes
 from dist_ssl.job.fitting import Fit, fit_chunks
 from dist_ssl.job.origin import Origin
 from dist_ssl.job.pixels import find_pixels
@@ -21,6 +22,7 @@ from dist_ssl.loading.order import Order
 from dist_ssl.models.backbones import BackboneSpec
 from dist_ssl.models.initial import Found, initial_weights, resumed_spec
 from dist_ssl.models.initial_text import initial_text
+from dist_ssl.models.task_heads import Classes
 from dist_ssl.models.text import TextSpec, TextWeights
 from dist_ssl.reporting.pixels import describe
 from dist_ssl.runs.checkpoints import Checkpoint
@@ -34,6 +36,8 @@ class Setup(NamedTuple):
     order: Order
     step: Step
     fit: Fit
+    # Of a run that is new to its data, and takes classes or masks.
+    survey: Survey | None
 
 
 def set_up(
@@ -54,7 +58,9 @@ def set_up(
         blueprint = replace(blueprint, began_in=carried_on.began_in)
     say(describe(blueprint.spec))
     teacher = open_teacher(config, blueprint.spec, checkpoint or find, hardware, world)
-    blueprint = replace(blueprint, frozen_teacher=teacher)
+    survey = None if carried_on else survey_classes(dataset, blueprint.classes, config, world)
+    classes = survey.classes if survey else blueprint.classes
+    blueprint = replace(blueprint, frozen_teacher=teacher, classes=classes)
 
     def build() -> State:
         state = State(config, blueprint, hardware)
@@ -71,7 +77,7 @@ def set_up(
     chunks = -(-schedule.batch_size // (config.train.chunk_size or schedule.batch_size))
     hardware.expect(schedule.total_steps * chunks // len(sides))
     fit = fit_chunks(state, schedule, hardware, world)
-    return Setup(order, Step(state, schedule, fit.chunks, hardware), fit)
+    return Setup(order, Step(state, schedule, fit.chunks, hardware), fit, survey)
 
 
 def _check_layer_decay(state: State) -> None:
@@ -116,7 +122,9 @@ def _blueprint(
     if checkpoint:
         saved = checkpoint.state.get("text")
         text = TextWeights(TextSpec.from_json(saved), {}) if saved else None
-        return Blueprint(resumed_spec(checkpoint, config), None, module, text=text)
+        saved = checkpoint.state.get("classes")
+        classes = Classes.from_json(saved) if saved else None
+        return Blueprint(resumed_spec(checkpoint, config), None, module, text=text, classes=classes)
     spec, weights = world.on_each(
         lambda: initial_weights(config, module, find()) if world.is_first else (None, None)
     )

@@ -30,7 +30,7 @@ def try_steps(config: Config, dataset: Dataset | None, world: World) -> str:
     config = config.model_copy(update={"views": views})
     hardware = Hardware(config.train, world.device)
     with hardware.tuned():
-        order, step, fit = set_up(config, dataset, Origin(), hardware, world)
+        order, step, fit, _ = set_up(config, dataset, Origin(), hardware, world)
         check_training(dataset, order, step.state.spec, config, world)
         take_step = Stepper(step, fit, world)
         stores = made_up_stores(step.state.network, hardware)

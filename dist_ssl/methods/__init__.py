@@ -15,6 +15,12 @@ def takes_labels(settings: MethodSettings) -> bool:
     return method_class(settings.name).takes_labels
 
 
+def is_supervised(settings: MethodSettings) -> bool:
+    """Whether it trains with labels or masks, so that its images must not be scored."""
+    method = method_class(settings.name)
+    return method.takes_labels or method.takes_masks
+
+
 def takes_captions(settings: MethodSettings) -> bool:
     return method_class(settings.name).takes_captions
 

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from dist_ssl.config.methods import MethodSettings
 from dist_ssl.distributed.collectives import Shares
 from dist_ssl.models.adapter import Backbone, Crops
+from dist_ssl.models.backbones import BackboneSpec
+from dist_ssl.models.task_heads import Classes
 from dist_ssl.models.text import TextSpec
 from dist_ssl.models.text_adapter import Captions
 from dist_ssl.models.tokens import Features
@@ -69,6 +71,11 @@ class Chunk(NamedTuple):
     # of a locked image tower that has run already; the crops then have no pixels.
     targets: Features | None = None
     captions: Captions | None = None
+    # (V * N, S, S) uint8, a row for each of `main`: class numbers, and 255 where there is none.
+    masks: Tensor | None = None
+    # With `takes_classes`: how many labels, or labelled pixels, an image of the whole batch has on
+    # average. Divided by it, the images' summed losses give the mean over all labels.
+    labelled: Tensor | None = None
 
     @property
     def main(self) -> Crops:
@@ -116,6 +123,11 @@ class Method(nn.Module):
     takes_small_crops: ClassVar[bool] = False
     # Whether chunks carry the images' labels. A run then needs some, and a resume the same ones.
     takes_labels: ClassVar[bool] = False
+    # Whether chunks carry the images' masks. A run then needs some, and a resume the same ones.
+    takes_masks: ClassVar[bool] = False
+    # Whether it has a `head` for the classes of those labels or masks. Labels are then places among
+    # the classes. The head is scored, exported and used by `predict`. See `Supervised`.
+    takes_classes: ClassVar[bool] = False
     # Whether chunks carry a caption for each image. See `TwoTowers`.
     takes_captions: ClassVar[bool] = False
     # Whether partners should rank first among the projections, so that this is worth logging.
@@ -139,6 +151,12 @@ class Method(nn.Module):
 
     def suit_text(self, text: TextSpec, width: int) -> None:
         """With `takes_captions`, called after `suit`: add both towers' projections."""
+
+    def suit_classes(self, classes: Classes, backbone: nn.Module, spec: BackboneSpec) -> None:
+        """With `takes_classes`, called after `suit`: add the `head`. Do not keep `backbone`."""
+
+    def start_from(self, probe: nn.Linear, counts: Tensor) -> None:
+        """With `takes_classes`, a new run gives a linear probe, and how often each class occurs."""
 
     def set_centres(self, pooled: Tensor, patches: Tensor | None = None) -> None:
         """With `FrozenTeacherSettings`, a new run gives the teacher's mean features of the data."""

@@ -24,6 +24,9 @@ _IN_TIMM = {
     r"facebook/dinov3-vit([sbl])16-pretrain-(\w+)": "vit_{size}_patch16_dinov3.{1}",
     r"facebook/vit-mae-(b|l)(?:ase|arge)": "vit_{size}_patch16_224.mae",
 }
+_PUBLISHERS = ("facebook/", "microsoft/", "google/", "openai/")
+# What the names of pretrained models begin with.
+HUBS = ("timm/", *_PUBLISHERS)
 _SIZES = {"s": "small", "b": "base", "l": "large"}
 _DINOV2_WIDTHS = {384: "small", 768: "base", 1024: "large", 1536: "giant"}
 _RESNETS = {
@@ -50,7 +53,7 @@ def timm_spec(backbone: str) -> BackboneSpec | None:
 def architecture(backbone: str) -> str:
     """The name under which `model.backbone` is built."""
     name = dual_encoders.timm_name(architecture_of(backbone))
-    if name.startswith(("facebook/", "microsoft/", "google/", "openai/")):
+    if name.startswith(_PUBLISHERS):
         raise UserError(f"model.backbone: {_unknown(name)}")
     return name
 

@@ -19,12 +19,13 @@ from dist_ssl.models.backbones import BackboneSpec
 from dist_ssl.models.first_layer import first_filters, of_channels, with_channels
 from dist_ssl.models.layouts import SPARE_PARTS, in_timm_layout, wants_antialias
 from dist_ssl.models.patches import resampled
+from dist_ssl.models.task_heads import HeadSpec, HeadWeights
 from dist_ssl.models.text import TextSpec, TextWeights
 from dist_ssl.runs import checkpoints, folder
 
-# One key, because safetensors writes several in no fixed order. Version 2 has `pixels`, and
-# version 3 its `rules`.
-VERSION = 3
+# One key, because safetensors writes several in no fixed order. Version 2 has `pixels`, version 3
+# its `rules`, and version 4 may have a `head`.
+VERSION = 4
 # What training scripts save beside their weights, such as their arguments and learning rates.
 _PASSED_OVER = (
     *("argparse.Namespace", "types.SimpleNamespace", "pathlib.PosixPath"),
@@ -48,6 +49,8 @@ class Weights:
     own_channels: tuple[int | None, ...] | None = None
     # The rest of a two-tower model.
     text: TextWeights | None = None
+    # That of a fine-tuned model.
+    head: HeadWeights | None = None
 
     @classmethod
     def of_checkpoint(cls, checkpoint: checkpoints.Checkpoint) -> Self:
@@ -59,7 +62,11 @@ class Weights:
         text = None
         if "text" in state:
             text = TextWeights.among(TextSpec.from_json(state["text"]), tensors)
-        return cls(evaluated, spec, fit, may_import=True, step=checkpoint.step, text=text)
+        weights = cls(evaluated, spec, fit, may_import=True, step=checkpoint.step, text=text)
+        if "head" in state:
+            head = _under("method.head.", tensors)
+            weights.head = HeadWeights(HeadSpec.from_json(state["head"]), head)
+        return weights
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -76,10 +83,13 @@ class Weights:
             return cls._of_folder(path, tensors) if is_model else cls(tensors, is_published=True)
         if about["version"] > VERSION:
             raise UserError(f"{file} was written by a newer dist-ssl. Upgrade to use it.")
-        text = None
+        text = head = None
         if "text" in about:
             tensors, text = TextWeights.of_file(TextSpec.from_json(about["text"]), tensors)
-        return cls(tensors, spec_from_json(about), about["fit"], step=about.get("step"), text=text)
+        if "head" in about:
+            tensors, head = HeadWeights.of_file(about["head"], tensors)
+        spec, step = spec_from_json(about), about.get("step")
+        return cls(tensors, spec, about["fit"], step=step, text=text, head=head)
 
     @classmethod
     def _of_folder(cls, path: Path, tensors: dict[str, Tensor]) -> Self:
@@ -90,10 +100,18 @@ class Weights:
         text = dual_encoders.read_text(path, config, tensors)
         return cls(dual_encoders.vit_in_timm_layout(tensors), spec, is_published=True, text=text)
 
+    @property
+    def fit_of_head(self) -> str:
+        """A mask covers the whole image."""
+        return "stretch" if self.head and self.head.spec.classes.masks else self.fit
+
     def as_bytes(self, description: dict[str, Any]) -> bytes:
         about, tensors = {"version": VERSION, **description}, self.tensors
         if self.text:
             about["text"], tensors = self.text.spec.saved(), self.text.for_file(tensors)
+        if self.head:
+            about["head"], of_head = self.head.for_file()
+            tensors = tensors | of_head
         return safetensors.torch.save(tensors, {folder.METADATA_KEY: json.dumps(about)})
 
     def load_into(

@@ -16,11 +16,13 @@ from dist_ssl.distributed.world import World
 from dist_ssl.evaluation import leaks
 from dist_ssl.evaluation.classes import Unscorable
 from dist_ssl.evaluation.features import Extractor
+from dist_ssl.evaluation.head_scores import HeadScorer
 from dist_ssl.evaluation.sets import (
     CAPTIONED,
     MaskedSets,
     Scores,
     Sets,
+    head_scorer,
     knn_of,
     masked_sets,
     open_sets,
@@ -28,11 +30,13 @@ from dist_ssl.evaluation.sets import (
 )
 from dist_ssl.files import digest_of
 from dist_ssl.loading.masks import check_mask_field
+from dist_ssl.methods.needs import Needs
 from dist_ssl.models.modes import evaluating
 from dist_ssl.models.tokens import has_patches
 from dist_ssl.monitoring.caption_sheet import caption_sheet
 from dist_ssl.monitoring.gallery import Gallery
 from dist_ssl.monitoring.health import effective_rank, gram_matrix
+from dist_ssl.monitoring.mistakes import mistakes_sheet
 from dist_ssl.runs.metrics import Row
 from dist_ssl.runs.scores import main_kind
 from dist_ssl.storage import user_cache
@@ -56,6 +60,7 @@ class ScoredSets:
     def __init__(self, config: Config, world: World, *, resumes: bool, trained_on: Dataset) -> None:
         self.sets: Sets = {}
         self.masked: MaskedSets | None = None
+        self.head: HeadScorer | None = None
         # Equal for two launches whose scores can be compared.
         self.identity = ""
         # Joins each row of scores.
@@ -66,7 +71,11 @@ class ScoredSets:
         self._unchecked = trained_on if leaks.uses_labels(config) and not is_former else None
         if config.eval.every_epochs and (config.eval.train or config.eval.test):
             with self.given_up_if_unscorable():
-                self.sets = open_sets(config, world, trained_on, has_text=self._has_text)
+                has_head = Needs.of(config.method).classes
+                self.sets = open_sets(
+                    config, world, trained_on, has_text=self._has_text, has_head=has_head
+                )
+                self.head = head_scorer(self.sets) if has_head else None
                 settings: list[Any] = [config.eval.k, config.eval.fit, config.eval.label_field]
                 if self._has_text:
                     settings.append(config.eval.prompts)
@@ -85,11 +94,13 @@ class ScoredSets:
         """None if there is nothing to score. A collective."""
         with self.given_up_if_unscorable():
             knn = knn_of(extractor, self.sets, self.masked)
-            if knn and self._unchecked is not None:
+            head = self.head(extractor) if self.head else None
+            if (judged := head or (knn and knn.test)) and self._unchecked is not None:
                 trained, self._unchecked = self._unchecked, None
-                scored = np.concatenate(self._world.gather(np.asarray(knn.test.fingerprints)))
+                own = np.asarray(judged.fingerprints, np.int64)
+                scored = np.concatenate(self._world.gather(own))
                 self._world.on_first(partial(leaks.check_copies, extractor, trained, scored))
-            return take_scores(extractor, self.sets, knn, self.masked) if self.sets else None
+            return take_scores(extractor, self.sets, knn, self.masked, head) if self.sets else None
         return None
 
     def score_teacher(self, teacher: FrozenTeacher | None) -> None:
@@ -121,7 +132,7 @@ class ScoredSets:
             if not self._resumes:
                 raise
             say(f"Warning: the run goes on with no scores. {error}")
-            self.sets, self.masked = {}, None
+            self.sets, self.masked, self.head = {}, None, None
 
 
 class Evaluator:
@@ -141,6 +152,11 @@ class Evaluator:
                     dataset = self.labelled.sets[CAPTIONED]
                     draw = caption_sheet(self.extractor, dataset, score.retrieval.examples)
                     paint("captions", f"captions-{step:08d}.jpg", draw)
+                if score.head and score.head.worst and self.extractor.config.log.pictures:
+                    assert self.labelled.head
+                    dataset = self.labelled.head.dataset
+                    draw = mistakes_sheet(self.extractor, dataset, score.head.worst)
+                    paint("mistakes", f"mistakes-{step:08d}.jpg", draw)
             if gallery := self.gallery:
                 world.on_each(partial(self._look_at, gallery, row, paint))
         return row

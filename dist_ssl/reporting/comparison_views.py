@@ -9,7 +9,7 @@ from dist_ssl.console import duration, printable
 from dist_ssl.errors import UserError
 from dist_ssl.reporting.comparison import Comparison
 from dist_ssl.reporting.curves import TEMPLATES, together_html
-from dist_ssl.runs.scores import KNN, MIOU, RECALL, ZERO_SHOT, Kind, main_kind
+from dist_ssl.runs.scores import HEAD_MIOU, HEAD_TOP1, KNN, MIOU, RECALL, ZERO_SHOT, Kind, main_kind
 from dist_ssl.storage.disk import Disk
 
 _OUR_TITLE = re.compile(r"<title>[\d,]+ runs? · dist-ssl</title>".encode())
@@ -40,6 +40,7 @@ def _cells(row: dict[str, Any]) -> dict[str, str]:
         "start": score(row["start"], error=False),
         "best": f"{score(best, error=False)} at {best['step']:,}" if best else "",
         "end": score(row["end"]),
+        "eval head": score(row["eval"], HEAD_TOP1) or score(row["eval"], HEAD_MIOU),
         "eval recall": score(row["eval"], RECALL),
         "eval zero-shot": score(row["eval"], ZERO_SHOT),
         "eval mIoU": score(row["eval"], MIOU),

@@ -73,16 +73,17 @@ def sheet(
     first_column_apart: bool = False,
     comment: str = "",
     framed: Collection[tuple[int, int]] = (),
+    side: int = CELL,
 ) -> bytes:
     """A JPEG of `(S, S, 3)` images. `framed` are cells, by row and column."""
-    pitch, indent = CELL + _GAP, 4 * _GAP * first_column_apart
+    pitch, indent = side + _GAP, 4 * _GAP * first_column_apart
     width = max(map(len, rows)) * pitch - _GAP + indent
     canvas = Image.new("RGB", (width, len(rows) * pitch - _GAP), "white")
     for down, row in enumerate(rows):
         for across, pixels in enumerate(row):
-            cell = Image.fromarray(pixels).resize((CELL, CELL), Image.Resampling.BICUBIC)
+            cell = Image.fromarray(pixels).resize((side, side), Image.Resampling.BICUBIC)
             if (down, across) in framed:
-                ImageDraw.Draw(cell).rectangle((0, 0, CELL - 1, CELL - 1), outline="lime", width=5)
+                ImageDraw.Draw(cell).rectangle((0, 0, side - 1, side - 1), outline="lime", width=5)
             canvas.paste(cell, (across * pitch + indent * (across > 0), down * pitch))
     canvas.info["comment"] = comment.encode(errors="backslashreplace")[:60_000]
     return to_jpeg(canvas, quality=88)

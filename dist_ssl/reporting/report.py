@@ -7,6 +7,7 @@ from pathlib import Path
 from dist_ssl.config import text
 from dist_ssl.config.schema import Config
 from dist_ssl.console import printable
+from dist_ssl.reporting.confusion import confusion_lines
 from dist_ssl.reporting.curves import TEMPLATES, Curves
 from dist_ssl.reporting.pictures import lines_of
 from dist_ssl.reporting.verdict import verdict
@@ -15,7 +16,7 @@ from dist_ssl.runs.metrics import Row
 from dist_ssl.storage.disk import Disk
 
 # The pictures that each evaluation draws anew.
-SHEETS = NEIGHBOURS, CAPTIONS = "neighbours", "captions"
+SHEETS = NEIGHBOURS, CAPTIONS, PATCHES, MISTAKES = "neighbours", "captions", "patches", "mistakes"
 _MOST_SHEETS = 6
 
 
@@ -47,6 +48,8 @@ class Report:
     def write(self, state: str, step: int, error: str | None = None) -> None:
         pairs = self.run_dir / folder.PICTURES / "pairs.jpg"
         data = self.run_dir / folder.PICTURES / "data.jpg"
+        scored = next((row for row in reversed(self._evaluations) if "confusion" in row), {})
+        mistakes = dict(sheets_by_step(self.run_dir, MISTAKES)).get(scored.get("step", -1))
         page = TEMPLATES.get_template("report.html").render(
             name=printable(self.run_dir.name),
             config=self._saved,
@@ -61,6 +64,10 @@ class Report:
             pairs=[_inline(pairs)] if pairs.is_file() else [],
             neighbours=self._sheets(NEIGHBOURS),
             captions=self._sheets(CAPTIONS),
+            patches=self._sheets(PATCHES),
+            scored=scored,
+            confusion=confusion_lines(scored["confusion"]) if scored else [],
+            mistakes=[(lines_of(mistakes.read_bytes()), _inline(mistakes))] if mistakes else [],
         )
         self.store.put(folder.REPORT, page.encode(errors="replace"), durable=False)
 

@@ -23,8 +23,11 @@ _REPORT, _PICTURES, _WANDB = "Drawing the report", "Saving a picture", "Logging 
 _EVENTS = "Writing TensorBoard's events"
 _SHOWN = {
     "loss": "loss {:.4f}",
+    "train_accuracy": "right {:.1f}%",
     "lr": "lr {:.2e}",
     "images_per_s": "{:,.0f} images/s",
+    "head_top1": "accuracy {:.2f}%",
+    "head_miou": "mIoU {:.2f}%",
     "text_to_image_r1": "recall at 1 from text {:.1f}%",
     "image_to_text_r1": "from images {:.1f}%",
     "zero_shot_top1": "zero-shot {:.2f}%",

@@ -80,7 +80,7 @@ class Tracker:
         self._put("config", saved)
 
     def log(self, row: Row) -> None:
-        self._put("row", {key: value for key, value in row.items() if key != "keys"})
+        self._put("row", {key: row[key] for key in row if key not in ("keys", "confusion")})
 
     def log_picture(self, name: str, path: Path, step: int) -> None:
         if self.config.wandb.images:

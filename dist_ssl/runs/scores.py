@@ -22,7 +22,9 @@ RECALL = Kind("mean_recall_r1", "mean_recall_error", "Mean recall at 1")
 ZERO_SHOT = Kind("zero_shot_top1", "zero_shot_error", "Zero-shot accuracy")
 KNN = Kind("knn_top1", "knn_error", "kNN")
 MIOU = Kind("miou", "miou_error", "Patch mIoU")
-KINDS = (RECALL, ZERO_SHOT, MIOU, KNN)
+HEAD_TOP1 = Kind("head_top1", "head_error", "Accuracy")
+HEAD_MIOU = Kind("head_miou", "head_error", "mIoU")
+KINDS = (HEAD_TOP1, HEAD_MIOU, RECALL, ZERO_SHOT, MIOU, KNN)
 
 
 def main_kind(row: Mapping[str, Any]) -> Kind | None:

@@ -1,4 +1,4 @@
-"""Writes a backbone as a file or a folder that other programs open."""
+"""Writes a model as a file or a folder that other programs open."""
 
 import copy
 import importlib.util
@@ -12,14 +12,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from dist_ssl.config.fields import on_disk_or_bucket, path_or_bucket
+from dist_ssl.config.mask_classes import COLOUR, text_of
 from dist_ssl.config.trees import Overrides
 from dist_ssl.console import still_working
 from dist_ssl.errors import UserError, missing_extra
 from dist_ssl.models import published
+from dist_ssl.models.task_heads import Classes, Predictor
 from dist_ssl.models.weights import VERSION, Weights
 from dist_ssl.runs import checkpoints, folder
 from dist_ssl.runs.best import our_metadata
@@ -127,7 +130,31 @@ def _write_onnx(
         _write_graph(text.projected_tower(torch.float32), "tokens", tokens, about, parent, of_text)
         parent.put(of_tokenizer, tokenizer.ready().to_str().encode())
     images = torch.zeros(2, spec.pixels.channels, spec.size, spec.size)
-    _write_graph(backbone, "images", images, model.preprocess.describe(), parent, name)
+    about = model.preprocess.describe()
+    if head := model.weights.head:
+        backbone = _WithProbabilities(backbone, head.build(torch.float32)).eval()
+        about = Preprocess(spec, model.weights.fit_of_head).describe()
+        about |= _describe_classes(head.spec.classes)
+    _write_graph(backbone, "images", images, about, parent, name)
+
+
+class _WithProbabilities(Predictor):
+    outputs = ("features", "probabilities")
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        return self.with_features(images)
+
+
+def _describe_classes(classes: Classes) -> dict[str, Any]:
+    if not classes.masks:
+        return {"task": "classify", "classes": classes.names}
+    codes = classes.masks.stored(np.arange(len(classes))).tolist()
+    return {
+        "task": "segment",
+        "classes": classes.names,
+        "mask_values": [text_of(code) if code >= COLOUR else code for code in codes],
+        "mask": "resize probabilities to the image, bilinear without aligned corners; then argmax",
+    }
 
 
 def _write_graph(
@@ -139,7 +166,7 @@ def _write_graph(
             module,
             (example,),
             input_names=[takes],
-            output_names=["features"],
+            output_names=getattr(module, "outputs", ["features"]),
             dynamic_shapes=({0: "batch"},),
             verbose=False,
         )

@@ -17,6 +17,7 @@ from dist_ssl.errors import UserError
 from dist_ssl.models.backbones import BackboneSpec, build_backbone
 from dist_ssl.models.own_module import check_is_like
 from dist_ssl.models.patches import at_any_size
+from dist_ssl.models.task_heads import Head
 from dist_ssl.models.text import projected
 from dist_ssl.models.weights import Weights
 from dist_ssl.trained.sources import Place, Source, find_source
@@ -56,11 +57,11 @@ class Preprocess:
     def describe(self) -> dict[str, Any]:
         """For a file's metadata: enough to do the same with any library."""
         cutter = centre_crop(self.spec, self.fit)
-        resize = (
-            {"resize_short_side": cutter.short_side}
-            if self.fit == "crop"
-            else {"resize_long_side": cutter.size, "fill": cutter.fill}
-        )
+        resize: dict[str, Any] = {"resize_short_side": cutter.short_side}
+        if self.fit == "pad":
+            resize = {"resize_long_side": cutter.size, "fill": cutter.fill}
+        elif self.fit == "stretch":
+            resize = {"resize_both_sides": cutter.size}
         # A file's name can be private, and an export is passed on.
         spec = replace(self.spec, pixels=replace(self.spec.pixels, example=""))
         return {**spec.saved(), "fit": self.fit, **resize, "interpolation": "bilinear"}
@@ -109,6 +110,14 @@ class Model:
         if text := self.weights.text:
             into = projected(into, text.image_projection(dtype or torch.float32))
         return into.eval()
+
+    def head(self, hardware: Hardware) -> Head | None:
+        """None for a model that is not fine-tuned."""
+        if not self.weights.head:
+            return None
+        head = self.weights.head.build(hardware.dtype)
+        hardware.place(head)
+        return head
 
     def text_encoder(self, hardware: Hardware) -> TextEncoder | None:
         """None for a model that has no text tower."""

@@ -42,6 +42,8 @@ class Source:
     defaults: Tree = field(default_factory=dict)
     # Whether it has a text tower too.
     has_text: bool = False
+    # Whether it is fine-tuned.
+    has_head: bool = False
 
     def config(self, overrides: Overrides, also_open: Sequence[str] = ()) -> Config:
         """The settings that shape the model, and those that begin with one of `also_open`."""
@@ -128,12 +130,13 @@ def _at(location: str, origin: str, files: Sequence[str], settings: Data | None)
     if isinstance(model, checkpoints.Checkpoint):
         about, fit = model.state["backbone"], model.state["config"]["eval"]["fit"]
         defaults = _settings(about["name"], about["size"], fit)
-        return Source(str(model.path), model, defaults, has_text="text" in model.state)
+        return Source(
+            str(model.path), model, defaults, "text" in model.state, "head" in model.state
+        )
     has_text = model.text is not None
     if model.spec and not model.is_published:
-        return Source(
-            origin, model, _settings(model.spec.name, model.spec.size, model.fit), has_text
-        )
+        defaults = _settings(model.spec.name, model.spec.size, model.fit)
+        return Source(origin, model, defaults, has_text, model.head is not None)
     # Positions that are resampled would no longer suit a text tower.
     largest = model.spec.size if model.spec and has_text else _LARGEST_DEFAULT_SIZE
     return replace(_published(origin, model.spec, location, largest), has_text=has_text)

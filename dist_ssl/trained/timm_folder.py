@@ -1,4 +1,4 @@
-"""A backbone as a folder that timm opens, and that can be uploaded to the hub as it is."""
+"""A model as a folder that timm opens, and that can be uploaded to the hub as it is."""
 
 import json
 import math
@@ -11,6 +11,7 @@ from dist_ssl.errors import UserError
 from dist_ssl.models import published
 from dist_ssl.models.backbones import BackboneSpec, build_backbone, is_torchvision_resnet
 from dist_ssl.models.patches import at_any_size, outline
+from dist_ssl.models.task_heads import HeadSpec
 from dist_ssl.runs import checkpoints
 from dist_ssl.runs.status import read_status
 from dist_ssl.storage.store import Store
@@ -18,17 +19,18 @@ from dist_ssl.trained.opening import Model, centre_crop
 
 # The config comes last, since it is what makes the folder a model.
 _FILES = (published.WEIGHTS, "README.md", published.CONFIG)
+_AS_A_FILE = "Export to a file whose name ends in .safetensors or .onnx."
+_CROP_MODES = {"crop": "center", "pad": "border", "stretch": "squash"}
 _CARD = """\
 ---
 library_name: timm
-pipeline_tag: image-feature-extraction
+pipeline_tag: {pipeline}
 tags: [timm, dist-ssl]
 ---
 
-# {architecture} image features
+# {architecture} {title}
 
-A backbone without a classifier, exported by dist-ssl. It takes {channels} channel(s) at {size} px\
-{other_sizes}.
+{what}, exported by dist-ssl. It takes {channels} channel(s) at {size} px{other_sizes}.
 
 ```python
 import timm
@@ -38,10 +40,20 @@ model = timm.create_model("local-dir:FOLDER", pretrained=True).eval()  # or "hf-
 
 {preprocessing}
 
-`dist_ssl.load_backbone("FOLDER")` gives the model together with its exact preprocessing.
+`dist_ssl.load_backbone("FOLDER")` gives the backbone together with its exact preprocessing.
 
 Weights that began from another model's are subject to that model's licence.
 """
+_FEATURES = {
+    "pipeline": "image-feature-extraction",
+    "title": "image features",
+    "what": "A backbone without a classifier",
+}
+_CLASSIFIER = {
+    "pipeline": "image-classification",
+    "title": "image classifier",
+    "what": "A classifier of the `label_names` in `config.json`",
+}
 _FOR_PHOTOS = """\
 `timm.data.create_transform(**timm.data.resolve_model_data_config(model))` prepares an RGB image."""
 _FOR_OTHER_PIXELS = """\
@@ -50,8 +62,18 @@ timm's transforms do not suit its images. Each channel's range maps to 0 and 1 b
 
 
 def write_folder(model: Model, folder: Store) -> None:
-    config = timm_config(model.spec, model.weights.fit)
+    weights, head, words = model.weights, model.weights.head, _FEATURES
+    if head and head.spec.classes.masks:
+        raise UserError(f"timm has no place for the head of a segmenter. {_AS_A_FILE}")
+    config = timm_config(model.spec, weights.fit)
+    if head:
+        weights = replace(weights, head=replace(head, prefix=_classifier_prefix(model, head.spec)))
+        names = list(head.spec.classes.names)
+        config |= {"num_classes": len(names), "label_names": names}
+        config["pretrained_cfg"]["num_classes"] = len(names)
+        words = _CLASSIFIER
     card = _CARD.format(
+        **words,
         architecture=config["architecture"],
         channels=model.spec.pixels.channels,
         size=model.spec.size,
@@ -59,11 +81,23 @@ def write_folder(model: Model, folder: Store) -> None:
         preprocessing=_FOR_PHOTOS if model.spec.pixels.photos else _FOR_OTHER_PIXELS,
     )
     contents = (
-        model.weights.as_bytes(model.preprocess.describe()),
+        weights.as_bytes(model.preprocess.describe()),
         card.encode(),
         as_json(config),
     )
     write_files(dict(zip(_FILES, contents, strict=True)), folder)
+
+
+def _classifier_prefix(model: Model, head: HeadSpec) -> str:
+    """What the names of timm's own classifier begin with, if that is a linear layer as ours is."""
+    spec = _in_timm(model.spec)
+    stock: Any = outline(replace(spec, args=spec.args | {"num_classes": len(head.classes)}))
+    added = sorted(stock.state_dict().keys() - model.weights.tensors.keys())
+    layer = added[0].rpartition(".")[0]
+    is_one_layer = added == [f"{layer}.bias", f"{layer}.weight"]
+    if not is_one_layer or stock.get_submodule(layer).weight.shape[1:] != (head.width,):
+        raise UserError(f"timm's classifier for {spec.name} is not one linear layer. {_AS_A_FILE}")
+    return f"{layer}."
 
 
 def as_json(config: dict[str, Any]) -> bytes:
@@ -97,7 +131,7 @@ def timm_config(ours: BackboneSpec, fit: str) -> dict[str, Any]:
         "fixed_input_size": usual["fixed_input_size"] and not args.get("dynamic_img_size"),
         "interpolation": "bilinear",
         "crop_pct": _crop_share(spec) if fit == "crop" else 1.0,
-        "crop_mode": "center" if fit == "crop" else "border",
+        "crop_mode": _CROP_MODES[fit],
         "mean": spec.mean,
         "std": spec.std,
         "num_classes": 0,
@@ -123,8 +157,7 @@ def _in_timm(spec: BackboneSpec) -> BackboneSpec:
         return replace(spec, name=f"timm/{spec.name}", args={})
     given = "".join(f", with model.args.{key}" for key in list(args)[:1])
     raise UserError(
-        f"timm cannot build {spec.name}{given}, so it could not open such a folder. Export to a "
-        "file whose name ends in .safetensors or .onnx."
+        f"timm cannot build {spec.name}{given}, so it could not open such a folder. {_AS_A_FILE}"
     )
 
 

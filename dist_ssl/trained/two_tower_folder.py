@@ -69,7 +69,7 @@ def write_two_towers(model: Model, text: TextWeights, folder: Store) -> None:
         code=_CODE[library],
         cut=f"the centre of an image whose short side is {cutter.short_side} px"
         if cutter.fit == "crop"
-        else "the whole image, padded to a square",
+        else f"the whole image, {'padded' if cutter.fit == 'pad' else 'stretched'} to a square",
         note="" if spec.published or spec.hub_name else _IF_MOVED,
     )
     # The config comes last, since it is what makes the folder a model.
@@ -147,7 +147,7 @@ def _for_open_clip(model: Model, text: TextWeights, folder: Store) -> dict[str, 
         "mean": model.spec.mean,
         "std": model.spec.std,
         "interpolation": "bilinear",
-        "resize_mode": "shortest" if fit == "crop" else "longest",
+        "resize_mode": {"crop": "shortest", "pad": "longest", "stretch": "squash"}[fit],
     }
     return {
         published.OPEN_CLIP_WEIGHTS: model.weights.as_bytes(model.preprocess.describe()),

@@ -5,17 +5,21 @@ The `stage` methods copy into fixed tensors, and `chunk` reads only those.
 
 from dataclasses import replace
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dist_ssl import compiling
+from dist_ssl.catalogue.labels import class_number
+from dist_ssl.config.mask_classes import UNLABELLED
+from dist_ssl.distributed.collectives import sum_over_ranks
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.normalising import Rows
+from dist_ssl.errors import UserError
 from dist_ssl.loading.labels import class_of
 from dist_ssl.loading.loader import Batch
+from dist_ssl.loading.reading import About
 from dist_ssl.methods.base import Chunk
 from dist_ssl.models.adapter import Crops
 from dist_ssl.models.text_adapter import Captions
@@ -35,9 +39,11 @@ class Inputs:
         self.views = views = state.config.views
         self.chunks, self.sizes, self.hardware = chunks, sizes, hardware
         self.depth_draws = state.network.adapted.student.depth_draws
-        self.takes_labels = state.network.method.takes_labels
-        self._teacher, spec = state.network.frozen_teacher, state.spec
-        self._text, self._has_pixels = state.network.adapted_text, not state.network.stores_images
+        network, spec = state.network, state.spec
+        self.needs = network.needs
+        self._teacher, self._text = network.frozen_teacher, network.adapted_text
+        names = network.classes.names if network.classes else ()
+        self._class_places = {class_number(name): place for place, name in enumerate(names)}
         self.format, self._parameters = spec.pixels, parameter_count(spec.pixels)
         normalise = Normalise(spec.mean, spec.std, hardware.device, hardware.dtype, spec.pixels)
         self.augment = Augment(views, normalise)
@@ -51,10 +57,11 @@ class Inputs:
         self._number = -1
 
     def stage(self, batch: Batch, step: int) -> None:
-        """The draws and labels of this rank's whole share."""
+        """The draws and labels of this rank's whole share. A collective, if it needs classes."""
         self._batch, self._step = batch, step
         draws = tuple(map(self.hardware.upload, self._draws(batch)))
         self._floats, self._wholes = self._fixed.keep("draws", draws)
+        self._labelled = self._fixed.keep("labelled", self._mean_labelled())
         # Views of one size share a pass.
         sizes = list(zip(self.sizes.at(step), self.sizes.cut_at(step), strict=True))
         self._by_size = [list(alike) for _, alike in groupby(range(len(sizes)), sizes.__getitem__)]
@@ -66,18 +73,9 @@ class Inputs:
             self._places, self._present = self._fixed.keep("rows", own)
             self._number = number
         self._pixels = [self._staged_pixels(views) for views in self._by_size]
-        batch, places = self._batch, self.chunks.places[: self.views.main_crops, number].ravel()
-
-        def staged(name: str, rows: np.ndarray | None) -> Any:
-            if rows is None:
-                return None
-            return self._fixed.keep(name, self.hardware.upload(torch.from_numpy(rows[places])))
-
-        self._stored = staged("stored", batch.stored)
-        self._stored_captions = staged("stored captions", batch.stored_captions)
-        if batch.captions:
-            self._tokens = staged("tokens", batch.captions.tokens)
-            self._is_cut = staged("is cut", batch.captions.is_cut)
+        beside = self._beside_pixels(self.chunks.places[: self.views.main_crops, number])
+        uploaded = {name: self.hardware.upload(torch.from_numpy(beside[name])) for name in beside}
+        self._beside = self._fixed.keep("beside", uploaded)
 
     @property
     def counts(self) -> tuple[int, ...]:
@@ -90,16 +88,41 @@ class Inputs:
 
     def chunk(self) -> Chunk:
         """The staged one, augmented."""
-        chunk = Chunk(list(map(self._crops, self._by_size, self._pixels)))
+        beside, by_size = self._beside, list(map(self._crops, self._by_size, self._pixels))
+        main = Chunk(by_size).main
+        targets = Features(beside["features"]) if "features" in beside else None
+        if self._teacher and self.needs.teacher_views:
+            targets = self._teacher.of_views(main.images)
+            smaller = resized(by_size[0].images, self.sizes.at(self._step)[0])
+            by_size[0] = replace(by_size[0], images=smaller)
+        captions = None
         if self._text:
-            keys, stored = chunk.main.keys, self._stored_captions
-            captions = Captions(self._tokens, self._is_cut, keys, self._text, stored)
-            chunk = chunk._replace(captions=captions)
-        if not (self._teacher and self._teacher.sees_each_view):
-            return chunk if self._stored is None else chunk._replace(targets=Features(self._stored))
-        main, *others = chunk.by_size
-        smaller = replace(main, images=resized(main.images, self.sizes.at(self._step)[0]))
-        return Chunk([smaller, *others], self._teacher.of_views(chunk.main.images))
+            stored = beside.get("caption features")
+            captions = Captions(beside["tokens"], beside["is cut"], main.keys, self._text, stored)
+        return Chunk(by_size, targets, captions, beside.get("masks"), self._labelled)
+
+    def _beside_pixels(self, places: np.ndarray) -> dict[str, np.ndarray]:
+        """All else that the method needs of the samples at these `(main views, N)` places."""
+        batch = self._batch
+        of_share = {"features": batch.stored, "caption features": batch.stored_captions}
+        if batch.captions:
+            of_share |= {"tokens": batch.captions.tokens, "is cut": batch.captions.is_cut}
+        beside = {name: rows[places.ravel()] for name, rows in of_share.items() if rows is not None}
+        if self.needs.masks:
+            beside["masks"] = np.concatenate([batch.masks_at(*view) for view in enumerate(places)])
+        return beside
+
+    def _mean_labelled(self) -> Tensor | None:
+        """`Chunk.labelled`. It is known before the first pass, so that no chunk runs twice."""
+        if not self.needs.classes:
+            return None
+        if self.needs.masks:
+            masks = self._batch.masks_at(0, np.arange(len(self._batch.abouts)))
+            own = torch.tensor([np.count_nonzero(masks != UNLABELLED)])
+        else:
+            own = torch.tensor([sum(class_of(about) >= 0 for about in self._batch.abouts)])
+        total = sum_over_ranks(self.hardware.upload(own))[0]
+        return total.clamp(min=1).to(self.hardware.dtype) / self.chunks.shares.total
 
     def _crops(self, views: list[int], pixels: Tensor) -> Crops:
         part, chunks = slice(views[0], views[-1] + 1), self.chunks
@@ -116,7 +139,7 @@ class Inputs:
         return Crops(images, samples, labels, classes, keys, depth_draws, rows, seeds)
 
     def _augmented(self, pixels: Tensor, parameters: Tensor) -> Tensor:
-        if not self._has_pixels:
+        if not self.needs.pixels:
             return pixels
         if pixels.is_cpu and not compiling.is_at_work():
             # There it looks at the parameters, to skip work that would change nothing.
@@ -130,17 +153,27 @@ class Inputs:
             [draw_parameters(self.views, *view, self.format) for view in enumerate(seeds)]
         )
         floats = np.hstack([colours, uniforms(seeds.ravel(), Purpose.DEPTH, self.depth_draws)])
-        labels = [-1 if it.label is None else it.label for it in batch.abouts]
-        classes = list(map(class_of, batch.abouts)) if self.takes_labels else labels
+        labels = list(map(self._label, batch.abouts))
+        classes = list(map(class_of, batch.abouts)) if self.needs.labels else labels
         keys = (mix(seeds.ravel(), Purpose.LAYERS) >> np.uint64(32)).astype(np.int64)
         wholes = np.vstack([np.tile([batch.indices, labels, classes], len(seeds)), keys])
         floats = floats if self.hardware.precision == "fp64" else floats.astype(np.float32)
         return torch.from_numpy(floats), torch.from_numpy(wholes)
 
+    def _label(self, about: About) -> int:
+        if not (self.needs.labels and self.needs.classes):
+            return -1 if about.label is None else about.label
+        if (number := class_of(about)) >= 0 and number not in self._class_places:
+            raise UserError(
+                f"{about.path or about.key} has the class {about.meaning}, which the data did not "
+                "have when this run began. Skip its shard again, or choose a new run_dir."
+            )
+        return self._class_places.get(number, -1)
+
     def _staged_pixels(self, views: list[int]) -> Tensor:
         """`(V * N, S, S, bytes of a pixel)` uint8. The share's first image stands in as padding."""
         batch, length, upload = self._batch, self.chunks.length, self.hardware.upload
-        if not self._has_pixels:
+        if not self.needs.pixels:
             return self._fixed.empty(views[0], (length, 0, 0, 0), torch.uint8)
         shape = (len(views) * length, *batch.pixels[views[0]].shape[1:])
         staged = self._fixed.empty(views[0], shape, torch.uint8)

@@ -1,10 +1,15 @@
-"""What a loader would read beside the pixels, for steps that are run only to be measured."""
+"""What a loader would read, for steps that are run only to be measured."""
 
 import numpy as np
+import torch
 
 from dist_ssl.distributed.hardware import Hardware
+from dist_ssl.loading.loader import Batch, Plan
+from dist_ssl.loading.reading import About
 from dist_ssl.loading.stored_features import Stores, stored_type
+from dist_ssl.loading.tokens import draw_captions
 from dist_ssl.training.network import Network
+from dist_ssl.training.state import State
 
 
 def made_up_stores(network: Network, hardware: Hardware) -> Stores:
@@ -17,7 +22,24 @@ def made_up_stores(network: Network, hardware: Hardware) -> Stores:
         assert network.text is not None
         return np.ones((len(indices), network.text.width), dtype)
 
-    stores_images = network.stores_images or (teacher and not teacher.sees_each_view)
+    needs = network.needs
     return Stores(
-        image_rows if stores_images else None, caption_rows if network.stores_captions else None
+        image_rows if needs.stored_images else None, caption_rows if needs.stored_captions else None
     )
+
+
+def made_up_batch(state: State, count: int, sizes: list[int], hardware: Hardware) -> Batch:
+    """`count` blank images of one class, with all that the method needs beside them."""
+    network, indices = state.network, np.arange(count)
+    seeds = np.arange(count * len(sizes)).reshape(count, -1)
+    shapes = [(count, size, size, state.spec.pixels.pixel_bytes) for size in sizes]
+    class_name = network.classes.names[0] if network.classes else None
+    batch = Batch(
+        Plan(indices, seeds, stores=made_up_stores(network, hardware)),
+        [torch.zeros(shape, dtype=torch.uint8) for shape in shapes] if network.needs.pixels else [],
+        [About("", label=0, class_name=class_name)] * count,
+    )
+    if network.text_spec:
+        batch.captions = draw_captions(batch.abouts, indices, network.text_spec.tokenizer)
+    batch.read_stored()
+    return batch

@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import psutil
 import torch
 from torch import Tensor, nn
@@ -14,16 +13,13 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from dist_ssl.distributed.collectives import Shares, groups
 from dist_ssl.distributed.hardware import Hardware, is_out_of_memory
 from dist_ssl.errors import UserError
-from dist_ssl.loading.loader import Batch, Plan
-from dist_ssl.loading.reading import About
-from dist_ssl.loading.tokens import draw_captions
 from dist_ssl.methods.base import Encoded
 from dist_ssl.models.buffers import Buffers
 from dist_ssl.models.weights import host_copy
 from dist_ssl.replay.fixed import Fixed
 from dist_ssl.training.chunks import Chunks
 from dist_ssl.training.inputs import Inputs
-from dist_ssl.training.made_up import made_up_stores
+from dist_ssl.training.made_up import made_up_batch
 from dist_ssl.training.numbers import stage_numbers, staged_clock
 from dist_ssl.training.passes import Passes
 from dist_ssl.training.schedule import Schedule
@@ -57,7 +53,7 @@ def _rehearse(state: State, real: Chunks, schedule: Schedule, hardware: Hardware
     """One chunk's passes, then the heads and the loss on as many rows as this rank's share."""
     network, view_sizes = state.network, state.view_sizes(schedule.total_steps)
     largest = schedule.total_steps - 1
-    sizes, stores = view_sizes.cut_at(largest), made_up_stores(network, hardware)
+    sizes = view_sizes.cut_at(largest)
     length, share = max(2, real.length), max(2, *real.shares.counts)
     trained = sum(it.nbytes for it in network.parameters() if it.requires_grad)
     # The optimizer's moments, if they are not there yet, and DDP's buckets.
@@ -68,17 +64,8 @@ def _rehearse(state: State, real: Chunks, schedule: Schedule, hardware: Hardware
 
     def passes_of(count: int, sizes: list[int]) -> Passes:
         chunks = Chunks(Shares((count,), 0), 1, len(sizes), apart=False)
-        inputs, indices = Inputs(state, chunks, view_sizes, hardware), np.arange(count)
-        shapes = [(count, size, size, state.spec.pixels.pixel_bytes) for size in sizes]
-        batch = Batch(
-            Plan(indices, np.arange(count * len(sizes)).reshape(count, -1), stores=stores),
-            [] if network.stores_images else [torch.zeros(it, dtype=torch.uint8) for it in shapes],
-            [About("", label=0)] * count,
-        )
-        if network.text_spec:
-            batch.captions = draw_captions(batch.abouts, indices, network.text_spec.tokenizer)
-        batch.read_stored()
-        inputs.stage(batch, largest)
+        inputs = Inputs(state, chunks, view_sizes, hardware)
+        inputs.stage(made_up_batch(state, count, sizes, hardware), largest)
         return Passes(network, inputs, staged_clock(clock, numbers, inputs), 0, hardware)
 
     passes = passes_of(length, sizes)

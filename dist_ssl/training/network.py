@@ -2,18 +2,19 @@
 
 import copy
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import nn
 
 from dist_ssl.config.fields import names_a_class
-from dist_ssl.config.methods import CaptionSettings
 from dist_ssl.config.schema import Config
 from dist_ssl.distributed.batch_norm import Pass, spread_batch_norm
 from dist_ssl.distributed.hardware import Hardware, is_out_of_memory
 from dist_ssl.errors import UserError
 from dist_ssl.methods import build_method
 from dist_ssl.methods.base import Method, Networks
+from dist_ssl.methods.needs import Needs
 from dist_ssl.models.adapter import Backbone, Handling
 from dist_ssl.models.backbones import BackboneSpec, build_backbone, feature_width
 from dist_ssl.models.draws import mark_sequence_first
@@ -22,6 +23,7 @@ from dist_ssl.models.habits import observe
 from dist_ssl.models.heads import fuse_heads
 from dist_ssl.models.modes import held_in_eval_mode
 from dist_ssl.models.repeated_blocks import find_blocks, take_over_checkpointing
+from dist_ssl.models.task_heads import Classes, Head
 from dist_ssl.models.text import TOWER, TextTower, TextWeights, projected, with_prefixes
 from dist_ssl.models.text_adapter import TextBackbone
 from dist_ssl.models.tokens import is_plain_vit, patch_side, patches_overlap
@@ -46,6 +48,8 @@ class Blueprint:
     frozen_teacher: FrozenTeacher | None = None
     # For a method that takes captions. Parts that it has no tensors for start at random.
     text: TextWeights | None = None
+    # For a method that takes classes, and for one that takes masks.
+    classes: Classes | None = None
 
 
 class Network(nn.Module):
@@ -54,6 +58,7 @@ class Network(nn.Module):
     def __init__(self, config: Config, blueprint: Blueprint, hardware: Hardware) -> None:
         super().__init__()
         hardware.seed(config.seed)
+        self.needs, self.classes = Needs.of(config.method), blueprint.classes
         self.backbone = _backbone(config, blueprint)
         held = held_in_eval_mode(self.backbone) if blueprint.began_in > 2 else []
         self.backbone.train()
@@ -67,10 +72,11 @@ class Network(nn.Module):
         if frozen:
             own = widths_of(self.backbone, blueprint.spec, tokens=bool(frozen.widths.tokens))
             self.method.suit_frozen_teacher(own, frozen.widths)
+        if self.classes and self.needs.classes:
+            self.method.suit_classes(self.classes, self.backbone, blueprint.spec)
         self.text: TextTower | None = None
         self.adapted_text: TextBackbone | None = None
         self.text_spec = blueprint.text.spec if blueprint.text else None
-        self._locks_images = self._locks_text = self.stores_images = self.stores_captions = False
         if blueprint.text:
             self._add_text(blueprint.text, config)
         if blueprint.began_in > 2:
@@ -93,8 +99,6 @@ class Network(nn.Module):
         hardware.place(self)
 
     def _add_text(self, start: TextWeights, config: Config) -> None:
-        settings = config.method
-        assert isinstance(settings, CaptionSettings)
         self.text = tower = TextTower(start.spec)
         self.method.suit_text(start.spec, tower.width)
         if start.tensors:
@@ -102,12 +106,15 @@ class Network(nn.Module):
         # Not strict: heads may be new, and `clip` has no use for SigLIP's bias.
         self.method.load_state_dict(with_prefixes(start.tensors, {"method.": ""}), strict=False)
         self.adapted_text = TextBackbone(tower, checkpoints_blocks=config.model.grad_checkpointing)
-        self._locks_images, self._locks_text = settings.locks("image"), settings.locks("text")
-        self.stores_images, self.stores_captions = settings.stores("image"), settings.stores("text")
-        if self._locks_images:
+        if self.needs.locked_images:
             self.backbone.requires_grad_(False)
-        if self._locks_text:
+        if self.needs.locked_text:
             tower.requires_grad_(False)
+
+    @property
+    def head(self) -> Head | None:
+        """None unless the method takes classes."""
+        return cast(Head, self.method.head) if self.needs.classes else None
 
     @property
     def evaluated_name(self) -> str:
@@ -134,14 +141,14 @@ class Network(nn.Module):
     def depends_on_chunks(self) -> bool:
         """Whether an image's chunk-mates change more than rounding."""
         student = self.adapted.student
-        if self._locks_images:
+        if self.needs.locked_images:
             return False
         return (student.has_batch_norm and not self._fixes_statistics) or student.takes_generator
 
     def set_mode(self, *, frozen: bool) -> None:
         for backbone in filter(None, self.adapted):
-            backbone.set_mode(frozen or self._locks_images, self._fixes_statistics)
-        trains_text = not (frozen or self._locks_text)
+            backbone.set_mode(frozen or self.needs.locked_images, self._fixes_statistics)
+        trains_text = not (frozen or self.needs.locked_text)
         if self.text is not None and self.text.training != trains_text:
             self.text.train(trains_text)
 

@@ -79,6 +79,6 @@ def staged_clock(
     """As a method's passes get it."""
     own = {field.name: getattr(clock, field.name) for field in fields(clock)}
     own["values"] = numbers.of_method()
-    if inputs.takes_labels:
+    if inputs.needs.labels:
         _, own["labels"], own["classes"], _ = inputs.of_share()
     return _WatchedClock(**own, on_read=on_read) if on_read else Clock(**own)

@@ -15,6 +15,7 @@ from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import Failure, UserError
 from dist_ssl.models.blocks import parameters_by_block
+from dist_ssl.models.task_heads import HeadWeights
 from dist_ssl.models.text import TextWeights
 from dist_ssl.models.weights import Weights, host_copy
 from dist_ssl.runs import checkpoints
@@ -102,7 +103,8 @@ class State:
         if network.text_spec:
             text = TextWeights.among(network.text_spec, host_copy(network))
         backbone = host_copy(network.get_submodule(network.evaluated_name))
-        return Weights(backbone, self.spec, self.config.eval.fit, text=text)
+        head = HeadWeights(network.head.spec, host_copy(network.head)) if network.head else None
+        return Weights(backbone, self.spec, self.config.eval.fit, text=text, head=head)
 
     def snapshot(self, schedule: Schedule, shards: dict[str, list[Any]]) -> Snapshot:
         moments = {
@@ -125,6 +127,10 @@ class State:
             about["teacher"] = frozen.identity.saved()
         if text := self.network.text_spec:
             about["text"] = text.saved()
+        if head := self.network.head:
+            about["head"] = head.spec.saved()
+        if classes := self.network.classes:
+            about["classes"] = classes.saved()
         data = {"shards": shards, "bad_samples": sorted(self.bad_samples)}
         return Snapshot(
             self.step,

@@ -53,6 +53,7 @@ NOT_TRIED = {
     *("data.mask_field", "data.mask_classes"),
 }
 FOLLOW_THE_METHOD = {"views.main_crops", "method.head_batch_norm", "method.out_dim"}
+FOLLOW_THE_METHOD |= {"method.hidden_dim"}
 VIT = {
     "model.backbone": "timm/test_vit",
     "model.args": {"depth": 1, "patch_size": 8, "embed_dim": 16},
@@ -200,7 +201,7 @@ class Runs:
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    shards = files.write_shards(tmp_path_factory.mktemp("few"), [5, 7])
+    shards = files.write_shards(tmp_path_factory.mktemp("few"), [5, 8])
     with pytest.MonkeyPatch.context() as patch:  # These would take a third of the time.
         patch.setattr(Report, "write", lambda *_: None)
         patch.setattr(os, "fsync", lambda _: None)
@@ -217,7 +218,8 @@ def all_settings(inputs, way):
                 yield key, field, inputs[0].get(key, {})
     # What goes on from a checkpoint refuses all of `method` by one rule.
     # Those that need captions are in tests/methods/test_two_towers.py.
-    on_images = [name for name in BUILT_IN if name not in ("clip", "siglip")]
+    # Those of `segment` are the same as those of `classify`.
+    on_images = [name for name in BUILT_IN if name not in ("clip", "siglip", "segment")]
     for method in on_images if way == "new" else ("dinov2", "distill"):
         beside = of_method("distill-each-view" if method == "distill" else method)
         for name, field in settings_class(method).model_fields.items():

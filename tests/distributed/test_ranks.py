@@ -24,7 +24,7 @@ from tests import dense
 from tests.rigs.gpu_stand_ins import cuda_kernels_on_a_cpu
 from tests.rigs.jobs import on_ranks
 from tests.rigs.plugins import Halved
-from tests.rigs.runs import METHODS, TINY
+from tests.rigs.runs import METHODS, TINY, data_for
 from tests.rigs.steps import feed_without_a_teachers_pass
 
 
@@ -132,11 +132,12 @@ def two_steps(world, shards):
     for name, settings in METHODS.items():
         for chunk in (14, 4):
             plain = ["optim.name=sgd", "optim.lr=0.05", "optim.clip_grad_norm=null"]
-            common = [f"data.train={shards}", "train.precision=fp64", f"train.chunk_size={chunk}"]
+            common = ["train.precision=fp64", f"train.chunk_size={chunk}"]
+            common.append(f"data.train={data_for(settings, shards)}")
             config = load_config(str(TINY), [*settings, *plain, *common])
             dataset = open_dataset(Search(config.data.train, config.data), world)
             hardware = Hardware(config.train, world.device)
-            order, step, _ = set_up(config, dataset, Origin(), hardware, world)
+            order, step, *_ = set_up(config, dataset, Origin(), hardware, world)
             with feed_without_a_teachers_pass(dataset, order, step, world) as feed:
                 loss = [step(feed.next()).loss for _ in range(2)][-1]
             network = step.state.network

@@ -21,7 +21,7 @@ from dist_ssl.job.setup import set_up
 from dist_ssl.job.stepper import Stepper
 from dist_ssl.monitoring.monitor import Monitor
 from tests.rigs.jobs import Job, on_ranks
-from tests.rigs.runs import METHODS, TINY
+from tests.rigs.runs import METHODS, TINY, data_for
 from tests.rigs.steps import feed_without_a_teachers_pass
 
 
@@ -60,9 +60,10 @@ def calls_in_a_step(world, shards):
     names = {groups.batch_norm.group_name: "batch norm", groups.device.group_name: "device"}
     resnet = ["model.backbone=resnet50", "train.batch_size=4", "train.precision=fp32"]
     for name, settings in {**METHODS, "chunks": ["train.chunk_size=5"], "resnet50": resnet}.items():
-        config = load_config(TINY, [f"data.train={shards}", "log.sample_keys=false", *settings])
+        data = data_for(settings, shards)
+        config = load_config(TINY, [f"data.train={data}", "log.sample_keys=false", *settings])
         dataset = open_dataset(Search(config.data.train, config.data), world)
-        order, step, fit = set_up(
+        order, step, fit, _ = set_up(
             config, dataset, Origin(), Hardware(config.train, world.device), world
         )
         take_step, monitor = Stepper(step, fit, world), Monitor(step.state, step.schedule, world)

@@ -9,7 +9,7 @@ import pytest
 import dist_ssl
 from tests.rigs import jobs
 from tests.rigs.jobs import Job, column, status
-from tests.rigs.runs import METHODS, TINY, assert_same_state
+from tests.rigs.runs import METHODS, TINY, arguments, assert_same_state, data_for
 
 SETTINGS = ["train.steps=12", "train.chunk_size=8", "checkpoint.every_steps=5"]
 SETTINGS += ["model.backbone=tests.rigs.plugins:Small", "eval.every_epochs=0", "log.pictures=false"]
@@ -17,7 +17,7 @@ SETTINGS += ["model.backbone=tests.rigs.plugins:Small", "eval.every_epochs=0", "
 
 def train_each(folder, shards, *more):
     for name, method in METHODS.items():
-        own = [f"run_dir={folder / name}", f"data.train={shards}"]
+        own = [f"run_dir={folder / name}", f"data.train={data_for(method, shards)}"]
         dist_ssl.train(TINY, [*SETTINGS, *method, *own, *more])
 
 
@@ -26,8 +26,7 @@ def test_every_method_through_a_kill_and_a_resume(tmp_path, shards, ranks):
     ordinary, replayed = tmp_path / "ordinary", tmp_path / "replayed"
     Job(ordinary, shards, ranks=ranks, target=train_each).succeeds()
     for name, method in METHODS.items():
-        own = [f"run_dir={replayed / name}", f"data.train={shards}", "train.replay=true"]
-        command = ["train", TINY, *SETTINGS, *method, *own]
+        command = arguments(replayed / name, shards, *SETTINGS, *method, "train.replay=true")
         with Job(*command, ranks=ranks, target=killed_in_step_7) as job:
             job.processes[0].join(job.patience)
         assert job.processes[0].exitcode == -signal.SIGKILL and "now replayed" in job.stderr

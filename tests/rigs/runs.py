@@ -1,11 +1,15 @@
 """Tiny runs, and how to compare them."""
 
+import tarfile
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import safetensors.torch
 import torch
 
 from dist_ssl.runs import checkpoints
+from tests.rigs import files, masked
 from tests.rigs.jobs import Job
 
 TINY = Path(__file__).with_name("tiny.yaml")
@@ -49,9 +53,39 @@ METHODS["mae"] = ["method.name=mae", "method.decoder_depth=1", *METHODS["dinov2"
 DISTILL = ["method.name=distill", f"method.teacher={TEACHER}", "method.teacher_size=40"]
 METHODS["distill-once"] = [*DISTILL, "method.teacher_pass=once", "method.out_dim=null"]
 METHODS["distill-each-view"] = [*DISTILL, "method.teacher_pass=each_view", "method.out_dim=null"]
+METHODS["classify"] = ["method.name=classify", "method.hidden_dim=null", "method.out_dim=null"]
+METHODS["segment"] = ["method.name=segment", "method.out_dim=null", "method.focal_gamma=1.5"]
+
+
+def with_masks(shards):
+    """A copy beside them. Some masks are mostly unlabelled, and some samples have none."""
+    if (copy := Path(f"{shards}-masked")).exists():
+        return copy
+    stage = Path(tempfile.mkdtemp(dir=copy.parent))
+    for path in Path(shards).glob("*.tar"):
+        members = []
+        with tarfile.open(path) as archive:
+            for member in archive:
+                members.append((member.name, archive.extractfile(member).read()))
+                key, ending = member.name.split(".")
+                if ending == "png" and int(key) % 7:
+                    _, mask = masked.sample(int(key), (24, 20))
+                    mask[: int(key) % 20] = 255
+                    members.append((f"{key}.mask.png", masked.png(mask)))
+        (stage / path.name).write_bytes(files.tar_bytes(members))
+    with suppress(OSError):  # Another rank was quicker.
+        stage.rename(copy)
+    return copy
+
+
+def data_for(settings, data):
+    """Shards get masks if the method needs them."""
+    needs_masks = "method.name=segment" in settings and any(Path(data).glob("*.tar"))
+    return with_masks(data) if needs_masks else data
 
 
 def arguments(run_dir, data, *settings):
+    data = data_for(settings, data)
     return ["train", TINY, f"run_dir={run_dir}", f"data.train={data}", *settings]
 
 

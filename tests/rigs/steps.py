@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from dist_ssl.config.loading import load_config
+from dist_ssl.config.mask_classes import MaskClasses
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.job.feed import open_feed
 from dist_ssl.job.teacher import open_teacher
@@ -15,8 +16,10 @@ from dist_ssl.loading.reading import About
 from dist_ssl.loading.stored_features import stored_type
 from dist_ssl.loading.tokens import draw_captions
 from dist_ssl.methods import takes_captions
+from dist_ssl.methods.needs import Needs
 from dist_ssl.models.initial import Found, initial_weights
 from dist_ssl.models.initial_text import initial_text
+from dist_ssl.models.task_heads import Classes
 from dist_ssl.models.weights import host_copy
 from dist_ssl.replay.tape import Tape
 from dist_ssl.training.chunks import Chunks
@@ -45,7 +48,11 @@ def bare_step(world, *settings, config=TINY):
     hardware, batch_size = Hardware(config.train, world.device), config.train.batch_size
     spec, weights = initial_weights(config)
     teacher = open_teacher(config, spec, Found, hardware, world)
-    blueprint = Blueprint(spec, weights, frozen_teacher=teacher, text=initial_text(config, weights))
+    needs, text, classes = Needs.of(config.method), initial_text(config, weights), None
+    if needs.classes:
+        masks = MaskClasses.of_values(range(3)) if needs.masks else None
+        classes = Classes(("0", "1", "2"), masks)
+    blueprint = Blueprint(spec, weights, frozen_teacher=teacher, text=text, classes=classes)
     state = State(config, blueprint, hardware)
     chunks = Chunks(
         world.shares(batch_size),
@@ -65,6 +72,9 @@ def random_batch(step):
     pixels = [generator.integers(0, 256, (count, it, it, 3), np.uint8) for it in sizes]
     indices = np.arange(count)[own]
     abouts = [About(str(it), label=it % 3) for it in indices.tolist()]
+    if network.needs.masks:
+        masks = generator.choice(np.uint8([0, 1, 2, 255]), (count, 1, sizes[0], sizes[0]))[own]
+        abouts = [about._replace(mask=mask) for about, mask in zip(abouts, masks, strict=True)]
     batch = Batch(Plan(indices, seeds[own]), [torch.from_numpy(it[own]) for it in pixels], abouts)
 
     def stored(width):
@@ -77,9 +87,9 @@ def random_batch(step):
     if text := network.text_spec:
         abouts = [About("", captions=(f"{it} cats", "dog " * (it + 1))) for it in indices.tolist()]
         batch.captions = draw_captions(abouts, seeds[own, 0], text.tokenizer)
-    if network.stores_images:
+    if not network.needs.pixels:
         batch.pixels, batch.stored = [], stored(network.width)
-    if network.stores_captions:
+    if network.needs.stored_captions:
         batch.stored_captions = stored(network.text.width)
     return batch
 

@@ -1,0 +1,136 @@
+"""Scores a fine-tuned model by its own head, on images that it was not trained on."""
+
+import heapq
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dist_ssl.catalogue.dataset import Dataset
+from dist_ssl.catalogue.labels import Label
+from dist_ssl.evaluation.classes import Labels, match_classes
+from dist_ssl.evaluation.features import Block, Extractor, own_blocks
+from dist_ssl.evaluation.holdout import standard_error
+from dist_ssl.evaluation.mask_survey import Masked, find_masks
+from dist_ssl.evaluation.segmentation import score_masks
+from dist_ssl.models.task_heads import Classes, Head
+from dist_ssl.runs.scores import HEAD_MIOU, HEAD_TOP1
+
+_WORST, _MOST_CLASSES_IN_A_TABLE = 10, 20
+
+
+class HeadScore(NamedTuple):
+    row: dict[str, Any]
+    # Each class's accuracy or, for masks, its intersection over union.
+    per_class: dict[str, float]
+    images: int
+    # The samples that it is most wrong about.
+    worst: list[int]
+    # Of this rank's images: (n, D), or a sample of those, and the digests of their pixels.
+    features: Tensor
+    fingerprints: list[int]
+
+
+class HeadScorer:
+    """Of one set, which `name` is for in messages."""
+
+    def __init__(self, name: str, dataset: Dataset) -> None:
+        self.name, self.dataset = name, dataset
+        self._masked: Masked | None = None
+
+    def __call__(self, extractor: Extractor) -> HeadScore:
+        """May raise Unscorable. A collective."""
+        head, config, world = extractor.head, extractor.config, extractor.world
+        assert head
+        if not (masks := head.spec.classes.masks):
+            return _score_classes(extractor, head, self.dataset, self.name)
+        if not self._masked:
+            (self._masked,) = find_masks({self.name: self.dataset}, config, world, masks)
+        score = score_masks(extractor, self._masked, lambda patches: head(patches).softmax(1))
+        row = {
+            HEAD_MIOU.key: score.miou,
+            HEAD_MIOU.error_key: score.error,
+            "head_pixel_accuracy": score.pixel_accuracy,
+            "confusion": _confusion(score.table, head.spec.classes),
+        }
+        return HeadScore(
+            row, score.iou_per_class, score.images, score.worst, score.features, score.fingerprints
+        )
+
+
+class _Answer(NamedTuple):
+    sample: int
+    label: Label
+    predicted: int
+    probability: float
+
+
+def _places_among(classes: Classes, labels: Labels) -> dict[Label, int]:
+    """Each label's place among the head's classes. Raises Unscorable if one has none."""
+    _, matched = match_classes(Labels("the model's head", classes.names), labels)
+    places = {matched[name]: place for place, name in enumerate(classes.names)}
+    return {label: places[matched[label]] for label in labels.found}
+
+
+def _answers(head: Head, block: Block) -> Iterator[_Answer]:
+    """For the images that have a label."""
+    with torch.no_grad():
+        greatest, predicted = head(block.features.to(head.weight.device)).softmax(1).max(1)
+    columns = block.indices.tolist(), block.abouts, predicted.tolist(), greatest.tolist()
+    for sample, about, number, probability in zip(*columns, strict=True):
+        if about.meaning is not None:
+            yield _Answer(sample, about.meaning, number, probability)
+
+
+def _score_classes(extractor: Extractor, head: Head, dataset: Dataset, name: str) -> HeadScore:
+    world, classes = extractor.world, head.spec.classes
+    own = own_blocks(dataset, extractor.config.eval.batch_size, world)
+    features, fingerprints = [torch.empty(0, extractor.width, dtype=extractor.dtype)], []
+    answers: list[_Answer] = []
+    with closing(extractor.blocks(dataset, own, f"Scoring {name}", fingerprints=True)) as blocks:
+        for block in blocks:
+            answers += _answers(head, block)
+            features.append(block.features)
+            fingerprints += block.fingerprints.tolist()
+    found = set().union(*world.gather({answer.label for answer in answers}))
+    places = _places_among(classes, Labels(name, found))
+    pairs = Counter((places[answer.label], answer.predicted) for answer in answers)
+    table = np.zeros((len(classes), len(classes)), np.int64)
+    for cell, count in sum(world.gather(pairs), Counter()).items():
+        table[cell] = count
+    wrong = (answer for answer in answers if places[answer.label] != answer.predicted)
+    worst = _surest(answer for part in world.gather(_surest(wrong)) for answer in part)
+    hits, totals = table.diagonal().tolist(), table.sum(1).tolist()
+    by_class = zip(classes.names, hits, totals, strict=True)
+    per_class = {name: 100 * right / total for name, right, total in by_class if total}
+    top1 = 100 * sum(hits) / sum(totals)
+    row = {
+        HEAD_TOP1.key: top1,
+        HEAD_TOP1.error_key: standard_error(top1, sum(totals)),
+        "head_balanced": statistics.fmean(per_class.values()),
+        "confusion": _confusion(table, classes),
+    }
+    samples = [answer.sample for answer in worst]
+    return HeadScore(row, per_class, sum(totals), samples, torch.cat(features), fingerprints)
+
+
+def _surest(answers: Iterable[_Answer]) -> list[_Answer]:
+    return heapq.nsmallest(_WORST, answers, lambda answer: (-answer.probability, answer.sample))
+
+
+def _confusion(table: np.ndarray, classes: Classes) -> dict[str, Any]:
+    """Of `(K, K)` counts with a row for each true class. Of many classes, the most confused."""
+    mistakes = table.sum(0) + table.sum(1) - 2 * table.diagonal()
+    shown = np.sort(np.argsort(-mistakes, kind="stable")[:_MOST_CLASSES_IN_A_TABLE])
+    return {
+        "classes": [classes.names[number] for number in shown],
+        "numbers": shown.tolist(),
+        "counts": table[np.ix_(shown, shown)].tolist(),
+        "totals": table[shown].sum(1).tolist(),
+        "all_classes": len(classes),
+    }

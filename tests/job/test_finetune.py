@@ -1,0 +1,210 @@
+"""`finetune`'s scores, predictions and exports, against scikit-learn, timm and onnxruntime."""
+
+import json
+import shutil
+
+import numpy as np
+import onnxruntime
+import pyarrow.parquet as pq
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from sklearn import metrics
+
+import dist_ssl
+from tests.rigs import files, masked
+from tests.rigs.jobs import on_ranks
+from tests.rigs.runs import TEACHER
+
+QUICK = {"train.batch_size": 12, "train.steps": 6, "train.precision": "fp32", "data.workers": 0}
+QUICK |= {"wandb.mode": "disabled", "checkpoint.milestones": 0, "eval.every_epochs": 100}
+# Names that a page must show as text, and that sort differently as numbers.
+NAMES = ("10", "9", "<b>cat")
+GREYS = np.uint8([0, 100, 200])
+
+
+def finetune(run_dir, data, **settings):
+    own = {"run_dir": run_dir, "data.train": data / "train", "eval.test": data / "test"}
+    return dist_ssl.train("finetune", QUICK | own | settings)
+
+
+def scored(run):
+    return [row for row in run.metrics if "confusion" in row]
+
+
+@pytest.fixture(scope="module")
+def labelled(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("labelled")
+    for split, seeds in (("train", range(36)), ("test", range(100, 130))):
+        for seed in seeds:
+            path = folder / split / NAMES[seed % 3] / f"{seed}.png"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            files.picture(seed, label=seed).save(path)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def classifier(labelled):
+    start = labelled / "start"
+    timm.models.save_for_hf(timm.create_model("test_resnet"), start, safe_serialization=True)
+    return finetune(labelled / "run", labelled, **{"model.backbone": start, "views.size": 32})
+
+
+@pytest.fixture(scope="module")
+def with_masks(tmp_path_factory):
+    """The masks hold greys, and not class numbers. The test images have two sizes."""
+    folder = tmp_path_factory.mktemp("masked")
+    masked.write_masked(folder / "train", 24)
+    masked.write_masked(folder / "test", 7, first_seed=100, sizes=((32, 24), (20, 44)))
+    for path in folder.glob("*/masks/*"):
+        mask = np.asarray(Image.open(path))
+        path.write_bytes(masked.png(np.where(mask == 255, mask, GREYS[mask % 3])))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def segmenter(with_masks):
+    classes = dict(zip(GREYS.tolist(), ("red", "green", "blue"), strict=True))
+    settings = {"model.init": TEACHER, "views.size": 48, "data.mask_classes": classes}
+    return finetune(with_masks / "run", with_masks, **settings, **{"method.hidden_dim": 8})
+
+
+def score_and_predict(world, jobs):
+    scores = []
+    for run, data, out in jobs:
+        small = {"eval.batch_size": 3}
+        scores.append(dist_ssl.evaluate(run, small))
+        dist_ssl.predict(run, data, out, small | {"eval.part_size": 3})
+    return scores
+
+
+@pytest.fixture(scope="module")
+def on_three_ranks(tmp_path_factory, labelled, classifier, with_masks, segmenter):
+    """For each of the two models, its scores and the folder of its predictions."""
+    classes, masks = (tmp_path_factory.mktemp(name) for name in ("classes", "masks"))
+    jobs = [(classifier.path, labelled / "test", classes)]
+    jobs += [(segmenter.path, with_masks / "test/images", masks)]
+    return list(zip(on_ranks(3, score_and_predict, jobs)[0], (classes, masks), strict=True))
+
+
+def from_onnx(file, paths):
+    """With nothing but what the file says of itself."""
+    session = onnxruntime.InferenceSession(file)
+    about = json.loads(session.get_modelmeta().custom_metadata_map["dist_ssl"])
+    images = []
+    for image in map(Image.open, paths):
+        if side := about.get("resize_both_sides"):
+            image = image.resize((side, side), Image.Resampling.BILINEAR)
+        else:
+            shape = [side * about["resize_short_side"] // min(image.size) for side in image.size]
+            left, top = (round((side - about["size"]) / 2) for side in shape)
+            box = (left, top, left + about["size"], top + about["size"])
+            image = image.resize(shape, Image.Resampling.BILINEAR).crop(box)
+        images.append((np.asarray(image) / 255 - about["mean"]) / about["std"])
+    images = np.float32(images).transpose(0, 3, 1, 2)
+    return about, images, session.run(["probabilities"], {"images": images})[0]
+
+
+def test_a_classifier(tmp_path, labelled, classifier, on_three_ranks):
+    scores, out = on_three_ranks[0]
+    table = pq.read_table(out)
+    names, rows = json.loads(table.schema.metadata[b"classes"]), table.to_pydict()
+    truth, predicted = rows["class_name"], rows["prediction"]
+    assert names == ["9", "10", "<b>cat"] and len(truth) == 30
+    for found in (scores, scored(classifier)[-1]):
+        assert found["head_top1"] == pytest.approx(100 * metrics.accuracy_score(truth, predicted))
+        balanced = 100 * metrics.balanced_accuracy_score(truth, predicted)
+        assert found["head_balanced"] == pytest.approx(balanced)
+        counts = metrics.confusion_matrix(truth, predicted, labels=names)
+        assert found["confusion"]["counts"] == counts.tolist()
+    report = (classifier.path / "report.html").read_text()
+    assert "Worst mistakes" in report and "&lt;b&gt;cat" in report and "<b>cat" not in report
+
+    file = dist_ssl.export(classifier.path, tmp_path / "model.onnx")
+    about, images, probabilities = from_onnx(file, [labelled / "test" / p for p in rows["path"]])
+    assert [about["classes"][number] for number in probabilities.argmax(1)] == predicted
+    np.testing.assert_allclose(probabilities, rows["probabilities"], atol=1e-4)
+    folder = dist_ssl.export(classifier.path, f"{tmp_path}/timm/")
+    model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+    assert model.pretrained_cfg["label_names"] == names
+    logits = model(torch.from_numpy(images)).detach()
+    np.testing.assert_allclose(logits.softmax(1), probabilities, atol=1e-4)
+    for number, export in enumerate((folder, classifier.path / "backbone.safetensors")):
+        again = dist_ssl.predict(export, labelled / "test", tmp_path / str(number))
+        assert pq.read_table(again.path)["prediction"].to_pylist() == predicted
+
+
+def test_the_head_starts_as_the_probe(labelled, classifier):
+    sets = {"eval.train": labelled / "train", "eval.test": labelled / "test", "views.size": 32}
+    probe = dist_ssl.evaluate(labelled / "start", sets)
+    assert scored(classifier)[0]["head_top1"] == pytest.approx(probe["linear_top1"])
+
+
+def test_a_segmenter(tmp_path, with_masks, segmenter, on_three_ranks):
+    scores, out = on_three_ranks[1]
+    rows = pq.read_table(sorted(out.glob("part-*"))).to_pydict()
+    assert rows["mask"] == [f"masks/{number:03d}.png" for number in range(7)]
+    masks = [np.asarray(Image.open(out / name)) for name in rows["mask"]]
+    truths = [np.asarray(Image.open(with_masks / "test" / name)) for name in rows["mask"]]
+    truth, predicted = (np.concatenate(each, axis=None) for each in (truths, masks))
+    truth, predicted = truth[truth != 255], predicted[truth != 255]
+    assert set(predicted) == set(GREYS)
+    for found in (scores, scored(segmenter)[-1]):
+        miou = 100 * metrics.jaccard_score(truth, predicted, average="macro")
+        assert found["head_miou"] == pytest.approx(miou, abs=0.05)
+        accuracy = 100 * metrics.accuracy_score(truth, predicted)
+        assert found["head_pixel_accuracy"] == pytest.approx(accuracy, abs=0.05)
+    assert list(scores["head_per_class"]) == ["red", "green", "blue"]
+    assert "its true mask and the predicted one" in (segmenter.path / "report.html").read_text()
+
+    file = dist_ssl.export(segmenter.path, tmp_path / "model.onnx")
+    about, _, probabilities = from_onnx(file, sorted(with_masks.glob("test/images/*")))
+    for maps, mask in zip(torch.from_numpy(probabilities), masks, strict=True):
+        numbers = F.interpolate(maps[None], mask.shape, mode="bilinear")[0].argmax(0)
+        assert (np.array(about["mask_values"])[numbers] != mask).sum() <= 1  # but for a tie
+
+
+def test_predicting_goes_on_and_harms_nothing(tmp_path, with_masks, segmenter, classifier):
+    images, out, small = tmp_path / "images", tmp_path / "out", {"eval.part_size": 2}
+    images.mkdir()
+    for seed, name in enumerate(("a.png", "A.jpg", "b.png", "c.png")):
+        masked.sample(seed)[0].save(images / name)
+    dist_ssl.predict(segmenter.path, images, out, small)
+    written = {path.name: path.read_bytes() for path in out.glob("masks/*")}
+    assert sorted(written) == ["A~0.png", "a~1.png", "b.png", "c.png"]
+    first, last = sorted(out.glob("part-*"))
+    made_at = first.stat().st_mtime_ns
+    for path in (last, out / "masks/c.png"):
+        path.unlink()
+    assert dist_ssl.predict(segmenter.path, images, out, small).rows == 4
+    assert first.stat().st_mtime_ns == made_at
+    assert {path.name: path.read_bytes() for path in out.glob("masks/*")} == written
+
+    for call, model, folder, words in (
+        (dist_ssl.embed, segmenter.path, out, "begun by dist-ssl predict"),
+        (dist_ssl.predict, classifier.path, out, "begun with other weights"),
+        (dist_ssl.predict, segmenter.path, with_masks / "test", "would be overwritten"),
+        (dist_ssl.predict, segmenter.path, images / "out", "would become part of that data"),
+        (dist_ssl.predict, TEACHER, tmp_path / "none", "has no head"),
+    ):
+        with pytest.raises(dist_ssl.UserError, match=words):
+            call(model, images, folder, small)
+    with pytest.raises(dist_ssl.UserError, match="no place for the head of a segmenter"):
+        dist_ssl.export(segmenter.path, f"{tmp_path}/timm/")
+
+
+def test_a_run_keeps_its_classes_and_its_start(tmp_path, labelled, classifier):
+    start = {"model.backbone": labelled / "start", "views.size": 32}
+    assert finetune(classifier.path, labelled, **start).step == 6
+    other = shutil.copytree(labelled / "train", tmp_path / "data/train").parent
+    shutil.copytree(other / "train/9", other / "test/9")
+    with pytest.raises(dist_ssl.UserError, match="trains with the labels of images"):
+        finetune(tmp_path / "leak", other, **start)
+    (other / "train/10").rename(other / "train/dog")
+    goes_on = {"train.continue_from": classifier.path, "eval.test": None}
+    with pytest.raises(dist_ssl.UserError, match="the class dog, which the head"):
+        finetune(tmp_path / "more", other, **start, **goes_on)
+    with pytest.raises(dist_ssl.UserError, match="classes that the model's head lacks: 10"):
+        finetune(tmp_path / "new", other, **start, **{"eval.test": labelled / "test"})
