@@ -13,10 +13,12 @@ from benchmarks import (
     conventions,
     decoding,
     distilling,
+    finetuning,
     library,
     loss,
     muon,
     outcome,
+    patches,
     saving,
     scale,
     search,
@@ -66,6 +68,10 @@ OTHERS = {
     "clip-step": two_towers.step,
     "clip-recall": two_towers.recall,
     "clip-gpu": two_towers.on_gpu,
+    "patch-probe": patches.probe,
+    "patch-probe-memory": patches.memory,
+    "patch-adapt": patches.adapt,
+    **finetuning.BENCHMARKS,
     "bucket": bucket.run,
     "soak": soak.on_a_disk,
     "bucket-soak": soak.in_a_bucket,
@@ -83,6 +89,7 @@ def main() -> None:
     parser.add_argument("--cifar", type=Path, help="CIFAR-10's training images, in class folders")
     parser.add_argument("--photos", type=Path, help="a folder of JPEG photos of ordinary size")
     parser.add_argument("--captions", type=Path, help="a folder with train.csv and test.csv")
+    parser.add_argument("--masks", type=Path, help="holds train and test, with images and masks")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument(
         "--layout",
@@ -111,6 +118,7 @@ def main() -> None:
             options.repeats,
             dict(options.layout),
             options.captions,
+            options.masks,
         )
         for name in options.names or BESIDE_PEERS:
             print(f"\n## {name}", flush=True)

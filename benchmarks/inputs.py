@@ -28,6 +28,7 @@ class Inputs:
     # By contender, the layouts that were named, and so need no search.
     layouts: dict[str, str] = field(default_factory=dict)
     captions_folder: Path | None = None
+    masks_folder: Path | None = None
 
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))
