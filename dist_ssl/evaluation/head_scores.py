@@ -15,7 +15,7 @@ from dist_ssl.catalogue.dataset import Dataset
 from dist_ssl.catalogue.labels import Label
 from dist_ssl.evaluation.classes import Labels, match_classes
 from dist_ssl.evaluation.features import Block, Extractor, own_blocks
-from dist_ssl.evaluation.holdout import standard_error
+from dist_ssl.evaluation.holdout import standard_error, units_of
 from dist_ssl.evaluation.mask_survey import Masked, find_masks
 from dist_ssl.evaluation.segmentation import score_masks
 from dist_ssl.models.task_heads import Classes, Head
@@ -31,8 +31,9 @@ class HeadScore(NamedTuple):
     images: int
     # The samples that it is most wrong about.
     worst: list[int]
-    # Of this rank's images: (n, D), or a sample of those, and the digests of their pixels.
+    # (n, D), of this rank's images or a sample of them.
     features: Tensor
+    # This rank's part of what shows a scored image, or its scene, among the training data.
     fingerprints: list[int]
 
 
@@ -58,9 +59,8 @@ class HeadScorer:
             "head_pixel_accuracy": score.pixel_accuracy,
             "confusion": _confusion(score.table, head.spec.classes),
         }
-        return HeadScore(
-            row, score.iou_per_class, score.images, score.worst, score.features, score.fingerprints
-        )
+        marks = score.fingerprints + (self._masked.units.tolist() if world.is_first else [])
+        return HeadScore(row, score.iou_per_class, score.images, score.worst, score.features, marks)
 
 
 class _Answer(NamedTuple):
@@ -96,7 +96,7 @@ def _score_classes(extractor: Extractor, head: Head, dataset: Dataset, name: str
         for block in blocks:
             answers += _answers(head, block)
             features.append(block.features)
-            fingerprints += block.fingerprints.tolist()
+            fingerprints += units_of(block.abouts, block.fingerprints).tolist()
     found = set().union(*world.gather({answer.label for answer in answers}))
     places = _places_among(classes, Labels(name, found))
     pairs = Counter((places[answer.label], answer.predicted) for answer in answers)
