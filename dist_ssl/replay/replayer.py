@@ -110,7 +110,9 @@ class Replayer:
             return work()
         tape = Tape(work, self._device)
         first = self._tapes.setdefault(key, tape)
-        self._flaw = self._flaw or tape.flaw or first.difference(tape)
+        self._flaw = self._flaw or tape.flaw
+        if tape is not first:
+            self._flaw = self._flaw or first.difference(tape)
         result, tape.result = tape.result, None  # type: ignore[assignment]
         return result
 

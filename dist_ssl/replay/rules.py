@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode
-from torch.utils._pytree import tree_leaves
+
+from dist_ssl.replay.arguments import leaves
 
 aten = torch.ops.aten
 _READS = "it reads a tensor's values into Python"
@@ -51,18 +52,18 @@ class Rules:
     @contextmanager
     def checking(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[None]:
         """Around one operation."""
-        leaves = tree_leaves((args, kwargs))
+        arguments = leaves((args, kwargs))
         if _needs_values(function, args, kwargs):
             self._note(_READS)
         if self._device.type != "cpu" and function.namespace == "aten":
-            self._check_devices(function, leaves, kwargs)
+            self._check_devices(function, arguments, kwargs)
         # Attention is tagged even with no dropout, and compiled code has no tags.
         may_draw = torch.Tag.nondeterministic_seeded in getattr(function, "tags", ())
         may_draw |= function.namespace == "higher_order"
         before = self._generator_state() if may_draw else None
         yield
         has_drawn = before is not None and not torch.equal(before, self._generator_state())
-        if has_drawn or any(isinstance(leaf, torch.Generator) for leaf in leaves):
+        if has_drawn or any(isinstance(leaf, torch.Generator) for leaf in arguments):
             self._note("it draws from a generator, which is seeded from Python")
 
     @contextmanager
@@ -82,8 +83,8 @@ class Rules:
 
         return watched
 
-    def _check_devices(self, function: Any, leaves: list[Any], kwargs: dict[str, Any]) -> None:
-        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    def _check_devices(self, function: Any, arguments: list[Any], kwargs: dict[str, Any]) -> None:
+        tensors = [leaf for leaf in arguments if isinstance(leaf, Tensor)]
         on_host = [tensor for tensor in tensors if tensor.is_cpu]
         target = kwargs.get("device") or (tensors[0].device if tensors else self._device)
         if target.type == "cpu" and len(on_host) < len(tensors) and tensors[0].dim():

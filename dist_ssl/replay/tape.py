@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import (
 )
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from dist_ssl.replay.arguments import leaves, replaced
 from dist_ssl.replay.rules import Rules
 
 T = TypeVar("T")
@@ -67,7 +68,7 @@ class Tape(Generic[T]):
             slots = _slots_in([operation.args, operation.kwargs])
             last_use |= dict.fromkeys(slots + [slot for _, slot in operation.made], number)
         self._freed: list[list[int]] = [[] for _ in self._operations]
-        for slot in last_use.keys() - set(_slots_in(self._result)):
+        for slot in last_use.keys() - set(_slots_in(tree_leaves(self._result))):
             self._freed[last_use[slot]].append(slot)
 
     def __len__(self) -> int:
@@ -87,19 +88,22 @@ class Tape(Generic[T]):
     @torch.no_grad()
     def replay(self) -> T:
         slots = dict(self._held)
+
+        def tensor_in(window: _Window) -> Tensor:
+            return window.on(slots[window.slot])
+
         for (function, args, kwargs, made), freed in zip(
             self._operations, self._freed, strict=True
         ):
-            named = {key: _filled(value, slots) for key, value in kwargs.items()}
-            result = function(*[_filled(value, slots) for value in args], **named)
-            results = [result] if isinstance(result, Tensor) else tree_leaves(result)
+            given, named = replaced(_Window, tensor_in, (args, kwargs))
+            results = leaves(function(*given, **named))
             for place, slot in made:
                 slots[slot] = results[place]
             if getattr(function, "namespace", None) == "c10d":
                 _wait_for(results[-1])
             for slot in freed:
                 del slots[slot]
-        return tree_map_only(_Window, lambda window: window.on(slots[window.slot]), self._result)
+        return tree_map_only(_Window, tensor_in, self._result)
 
 
 def as_one_operation(function: Callable[..., T], *tensors: Tensor) -> T:
@@ -140,9 +144,9 @@ class _Recorder(TorchDispatchMode):
             return self.take(function, args, kwargs)
 
     def take(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        given, named = tree_map_only(Tensor, self.window, (tuple(args), kwargs))
+        given, named = replaced(Tensor, self.window, (tuple(args), kwargs))
         result, made = function(*args, **kwargs), []
-        for place, leaf in enumerate(tree_leaves(result)):
+        for place, leaf in enumerate(leaves(result)):
             if isinstance(leaf, Tensor) and self.rules.is_plain(leaf):
                 storage = StorageWeakRef(leaf.untyped_storage())
                 if storage not in self._slots:
@@ -175,12 +179,6 @@ def _whole_storage(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty(0, dtype=dtype, device=tensor.device).set_(tensor.untyped_storage())
 
 
-def _filled(value: Any, slots: dict[int, Tensor]) -> Any:
-    if isinstance(value, _Window):
-        return value.on(slots[value.slot])
-    return [_filled(item, slots) for item in value] if type(value) is list else value
-
-
 def _wait_for(work: Any) -> None:
     """Its callers' waiting is not dispatched."""
     if isinstance(work, torch.ScriptObject):
@@ -188,13 +186,13 @@ def _wait_for(work: Any) -> None:
 
 
 def _slots_in(tree: Any) -> list[int]:
-    return [leaf.slot for leaf in tree_leaves(tree) if isinstance(leaf, _Window)]
+    return [leaf.slot for leaf in leaves(tree) if isinstance(leaf, _Window)]
 
 
 def _comparable(operation: _Operation) -> list[Any]:
     """Process groups come in a new box each time, and NaN equals nothing."""
-    leaves = tree_leaves([operation.args, operation.kwargs])
-    plain = [leaf for leaf in leaves if not isinstance(leaf, torch.ScriptObject)]
+    arguments = leaves([operation.args, operation.kwargs])
+    plain = [leaf for leaf in arguments if not isinstance(leaf, torch.ScriptObject)]
     return [operation.function, *(repr(v) if isinstance(v, float) else v for v in plain)]
 
 
