@@ -3,7 +3,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN ?= $(VENV)/bin
-# pip would take a minute to compile every module. Python compiles and keeps those that are used.
+# Installing compiles no module. Python compiles and keeps those that are used.
 RUN := PYTHONDONTWRITEBYTECODE= PATH="$(abspath $(BIN)):$$PATH"
 installed = $(if $(filter $(VENV)/bin,$(BIN)),$(VENV)/.installed-$(1))
 
@@ -11,16 +11,18 @@ LOWEST ?= build/lowest
 # Tests start several ranks each, and often wait for them, so three at a time fill two cores.
 PYTEST := python -m pytest -q -n 3 --dist worksteal
 
-.PHONY: demo test pytest lint test-lowest test-cluster bench gpu-check lock
+.PHONY: demo test servers pytest lint test-lowest test-cluster bench gpu-check lock
 
 demo: $(call installed,all)
 	$(RUN) dist-ssl demo
 
-test: $(call installed,dev)
-	@$(MAKE) --no-print-directory -j 2 lint pytest
+test:
+	@$(MAKE) --no-print-directory -j 2 servers pytest lint
 
-pytest: $(call installed,dev)
+servers: $(BIN)/python
 	@tests/install-servers.sh "$(abspath $(BIN))"
+
+pytest: $(call installed,dev) servers
 	$(RUN) $(PYTEST)
 
 lint: $(call installed,dev)
@@ -46,9 +48,8 @@ test-lowest:
 	PATH="$(abspath $(LOWEST))/bin:$$PATH" $(PYTEST) $(ARGS)
 
 # Needs root, on Debian or Ubuntu.
-test-cluster: $(call installed,dev)
+test-cluster: $(call installed,dev) servers
 	@tests/install-programs.sh ip:iproute2 sbatch:slurm-wlm munged:munge buildah debootstrap
-	@tests/install-servers.sh "$(abspath $(BIN))"
 	$(RUN) python -m pytest -v -m cluster
 
 bench: $(call installed,bench)
@@ -66,7 +67,16 @@ lock:
 	sed -i '2,$$d' docker/requirements.txt
 	build/lock/bin/pip freeze --all --exclude dist-ssl --exclude pip >> docker/requirements.txt
 
-$(VENV)/.installed-%: pyproject.toml
-	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
+$(VENV)/bin/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed-%: pyproject.toml | $(VENV)/bin/python
 	$(VENV)/bin/pip install --quiet --no-compile --editable ".[$*]"
+	touch $@
+
+# The tests run on the versions that the Docker image has. uv unpacks torch in half of pip's time.
+$(VENV)/.installed-dev: pyproject.toml docker/requirements.txt | $(VENV)/bin/python
+	$(VENV)/bin/pip install --quiet uv
+	$(VENV)/bin/uv pip install --quiet --python $(VENV)/bin/python --editable ".[dev]" \
+		--constraints docker/requirements.txt
 	touch $@
