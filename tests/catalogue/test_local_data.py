@@ -84,9 +84,8 @@ def test_a_wrong_count_is_found_when_the_shard_arrives(tmp_path):
 @pytest.mark.parametrize("counts", [[128], [5, 0, 17, 106]])
 def test_few_or_uneven_shards_on_two_ranks_with_two_workers(tmp_path, counts):
     data = files.write_shards(tmp_path / "data", counts)
-    train(
-        tmp_path / "run", data, "data.workers=2", "train.batch_size=16", "train.steps=16", ranks=2
-    ).succeeds()
+    settings = ["data.workers=2", "train.batch_size=16", "train.steps=16", "eval.every_epochs=0"]
+    train(tmp_path / "run", data, *settings, ranks=2).succeeds()
     keys = [key for batch in column(tmp_path / "run", "keys") for key in batch]
     assert len(set(keys[:128])) == len(set(keys[128:])) == 128 and keys[:128] != keys[128:]
 

@@ -7,11 +7,14 @@ import torch
 from dist_ssl import load_backbone
 from dist_ssl.training.chunks import chunk_of
 from tests.rigs.jobs import Job, column, rows, status, wait_for_step
+from tests.rigs.plugins import Narrow
 from tests.rigs.runs import METHODS, assert_same_state, final_state, train
 
 VICREG = ["method.name=examples.vicreg:VICReg", "method.args.covariance=0.5"]
 ALL_METHODS = {**METHODS, "vicreg": VICREG}
 VIT = ["model.backbone=timm/test_vit", "views.size=32", "model.args.drop_path_rate=0.3"]
+VIT += ["model.args.depth=2", "model.args.embed_dim=16"]
+NARROW = "model.backbone=tests.rigs.plugins:Narrow"
 # For runs whose only use is to be compared. Each method is watched in `test_any_layout`.
 UNWATCHED = ["eval.every_epochs=0", "log.pictures=false"]
 each_method = pytest.mark.parametrize("method", ALL_METHODS.values(), ids=ALL_METHODS)
@@ -19,7 +22,7 @@ each_method = pytest.mark.parametrize("method", ALL_METHODS.values(), ids=ALL_ME
 
 @each_method
 def test_any_layout(tmp_path, shards, method):
-    settings = [*method, "train.precision=fp64", "train.chunk_size=4"]
+    settings = [NARROW, *method, "train.precision=fp64", "train.chunk_size=4"]
     alone, moved = tmp_path / "alone", tmp_path / "moved"
     train(alone, shards, *settings).succeeds()
     # Workers take long to start, and know of a method only its views. DINO has the most of those.
@@ -35,7 +38,8 @@ def test_any_layout(tmp_path, shards, method):
     Job("export", moved, tmp_path / "model.safetensors").succeeds()
     state, prefix = final_state(moved), "teacher" if "method.name=dino" in method else "backbone"
     for source in (tmp_path / "model.safetensors", moved / "backbone.safetensors"):
-        for key, value in load_backbone(source)[0].state_dict().items():
+        own = None if VIT[0] in method else Narrow()
+        for key, value in load_backbone(source, backbone=own)[0].state_dict().items():
             assert torch.equal(value, state[f"{prefix}.{key}"].to(value.dtype))
 
 
@@ -49,7 +53,7 @@ def test_chunks_change_nothing_without_batch_norm(tmp_path, shards, method):
 
 @each_method
 def test_killed_and_resumed_bit_for_bit(tmp_path, shards, method):
-    settings = [*method, "train.steps=14", "train.chunk_size=8", "checkpoint.every_steps=3"]
+    settings = [NARROW, *method, "train.steps=14", "train.chunk_size=8", "checkpoint.every_steps=3"]
     settings += UNWATCHED
     whole, killed = tmp_path / "whole", tmp_path / "killed"
     train(whole, shards, *settings, ranks=3).succeeds()

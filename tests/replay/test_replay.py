@@ -18,6 +18,7 @@ PLUGINS = "tests.rigs.plugins"
 VIT = ["model.backbone=timm/test_vit", "views.size=32"]
 VIT += ["model.args={depth: 1, embed_dim: 16, drop_path_rate: 0.3, proj_drop_rate: 0.1}"]
 MOVING = ["train.steps=15", "optim.final_weight_decay=0.1", "optim.clip_grad_norm=1"]
+MOVING += [f"model.backbone={PLUGINS}:Narrow"]
 WAYS = [["train.chunk_size=4"], ["train.precision=bf16", "optim.name=muon"], []]
 CASES = {
     **{name: [*METHODS[name], *way] for name, way in zip(METHODS, cycle(WAYS), strict=False)},

@@ -43,6 +43,17 @@ class Small(nn.Sequential):
         return features.view(features.size(0), -1)
 
 
+class Narrow(nn.Sequential):
+    """Like `convnet`, with a hundredth of its weights. At 16 px its last maps are tiny too."""
+
+    def __init__(self):
+        layers = []
+        for inputs, outputs, stride in ((3, 8, 4), (8, 8, 2), (8, 16, 1)):
+            convolution = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
+            layers += [convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
+        super().__init__(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
 class Troubled(SimCLR):
     def __init__(self, feature_dim, hidden_dim, out_dim):
         super().__init__(feature_dim, hidden_dim=hidden_dim, out_dim=out_dim, temperature=0.2)
