@@ -48,6 +48,7 @@ def labelled(tmp_path_factory):
 @pytest.fixture(scope="module")
 def classifier(labelled):
     start = labelled / "start"
+    torch.manual_seed(0)
     timm.models.save_for_hf(timm.create_model("test_resnet"), start, safe_serialization=True)
     return finetune(labelled / "run", labelled, **{"model.backbone": start, "views.size": 32})
 
@@ -136,10 +137,11 @@ def test_a_classifier(tmp_path, labelled, classifier, on_three_ranks):
         assert pq.read_table(again.path)["prediction"].to_pylist() == predicted
 
 
-def test_the_head_starts_as_the_probe(labelled, classifier):
-    sets = {"eval.train": labelled / "train", "eval.test": labelled / "test", "views.size": 32}
-    probe = dist_ssl.evaluate(labelled / "start", sets)
-    assert scored(classifier)[0]["head_top1"] == pytest.approx(probe["linear_top1"])
+def test_the_head_starts_as_the_probe(tmp_path, photos, test_photos):
+    probe = dist_ssl.evaluate(TEACHER, {"eval.train": photos, "eval.test": test_photos})
+    data = {"data.train": photos, "eval.test": test_photos, "train.steps": 1}
+    run = finetune(tmp_path, tmp_path, **data, **{"model.backbone": TEACHER})
+    assert scored(run)[0]["head_top1"] == pytest.approx(probe["linear_top1"])
 
 
 def test_a_segmenter(tmp_path, with_masks, segmenter, on_three_ranks):
