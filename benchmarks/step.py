@@ -133,12 +133,11 @@ def gpu_idle(inputs: Inputs) -> None:
         (inputs.small_files, "resnet18_cifar", 32, 128, 1.3),
     ):
         images = inputs.packed(files, batch * 160)
-        work = Work(images, backbone, size, batch, 0.5 * (size > 32), "bf16", 40, 80, True)
-        for replays in (False, True):
-            step, kernels = _step_and_kernel_ms(inputs, replace(work, replays=replays), layout)
-            outcome = f"; target {target}: {verdict(step <= target * kernels)}" if replays else ""
-            print(
-                f"{backbone}, {batch} images, train.replay={replays}: {step:.1f} ms a step, "
-                f"{step / kernels:.2f} times its kernels{outcome}",
-                flush=True,
-            )
+        work = Work(images, backbone, size, batch, 0.5 * (size > 32), "bf16", 40, 80)
+        work = replace(work, compiles=True, replays=True)
+        step, kernels = _step_and_kernel_ms(inputs, work, layout)
+        print(
+            f"{backbone}, {batch} images: {step:.1f} ms a step, {step / kernels:.2f} times its "
+            f"kernels; target {target}: {verdict(step <= target * kernels)}",
+            flush=True,
+        )
