@@ -48,7 +48,7 @@ def _host_time(world: World, shards: Path, chunk_size: int, rounds: int) -> list
     settings += [f"train.batch_size={batch_size}", f"train.chunk_size={chunk_size}"]
     config = load_config("imagenet/simclr", [*settings, "train.replay=false"])
     dataset = open_dataset(Search(config.data.train, config.data), world)
-    order, step, _ = set_up(config, dataset, Origin(), Hardware(config.train, world.device), world)
+    order, step, *_ = set_up(config, dataset, Origin(), Hardware(config.train, world.device), world)
     times = []
     with open_feed(dataset, order, step, world) as feed:
         for _ in range(1 + rounds):
