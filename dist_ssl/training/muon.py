@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from dist_ssl.distributed.collectives import groups, world_size
 from dist_ssl.training.optimizers import AdamW, Group, Update, decay, descend
 
-_QUINTIC, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
+_LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.7750, 2.0315
+_ITERATIONS = 5
 _LEAST_NORM = 1e-7
 # The root mean square of a usual AdamW update (Liu et al., 2025), so that one rate serves both.
 _SIZE_OF_UPDATE = 0.2
@@ -39,11 +40,33 @@ def orthogonalised(matrices: Tensor) -> Tensor:
     is_tall = matrices.shape[1] > matrices.shape[2]
     wide = matrices.mT if is_tall else matrices
     wide = wide / torch.linalg.vector_norm(wide, dim=(1, 2), keepdim=True).clamp(min=_LEAST_NORM)
-    linear, cubic, quintic = _QUINTIC
-    for _ in range(_ITERATIONS):
-        gram = wide @ wide.mT
-        wide = wide.baddbmm(gram.baddbmm(gram, gram, beta=cubic, alpha=quintic), wide, beta=linear)
+    # The Gram matrix squares the spread of the singular values, which bf16 cannot hold.
+    is_long = wide.shape[2] >= 2 * wide.shape[1] and wide.dtype != torch.bfloat16
+    wide = _iterate_on_gram(wide) if is_long else _iterate(wide)
     return wide.mT if is_tall else wide
+
+
+def _iterate(wide: Tensor) -> Tensor:
+    """Newton-Schulz: X becomes (a + bG + cG²) X, where G is X Xᵀ."""
+    for _ in range(_ITERATIONS):
+        wide = wide.baddbmm(_higher_terms(wide @ wide.mT), wide, beta=_LINEAR)
+    return wide
+
+
+def _iterate_on_gram(wide: Tensor) -> Tensor:
+    """The same, but G and the product of all factors move on, so X is multiplied only once."""
+    gram = wide @ wide.mT
+    linear = _LINEAR * torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device)
+    factor = product = _higher_terms(gram) + linear
+    for _ in range(_ITERATIONS - 1):
+        gram = factor @ gram @ factor
+        factor = _higher_terms(gram) + linear
+        product = factor @ product
+    return product @ wide
+
+
+def _higher_terms(gram: Tensor) -> Tensor:
+    return gram.baddbmm(gram, gram, beta=_CUBIC, alpha=_QUINTIC)
 
 
 @cache
