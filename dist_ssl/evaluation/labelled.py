@@ -38,7 +38,7 @@ class Labelled:
     overlap: int = 0
     # (n,) int64, if the set is scored against itself: each image's fold, or -1 if it is not scored.
     folds: Tensor | None = None
-    # How many different images it has on all ranks, if that is known.
+    # How many different images, scenes or series it has on all ranks, if that is known.
     distinct: int | None = None
 
     @property
@@ -48,9 +48,9 @@ class Labelled:
 
     def error(self, accuracy: float, scored: int) -> float:
         """Of a score on so many of its images, in points."""
-        if self.distinct is None:
-            return holdout.standard_error(accuracy, scored)
-        return holdout.cross_validated_error(accuracy, self.distinct)
+        if self.folds is None:
+            return holdout.standard_error(accuracy, self.distinct or scored)
+        return holdout.cross_validated_error(accuracy, self.distinct or scored)
 
 
 def check_has_bank(settings: Eval) -> None:
@@ -114,7 +114,8 @@ def extract_classes(
 ) -> tuple[list[Labelled], list[str]]:
     """Also return the class names. `sets` are by `train` and `test`. A collective."""
     world = extractor.world
-    parts = [_extract(extractor, dataset, name) for name, dataset in sets.items()]
+    is_alone = list(sets) == ["train"]
+    parts = [_extract(extractor, sets[name], name, by_units=is_alone) for name in sets]
     is_former = next(iter(sets.values())).selection.is_former
     seen = [
         Labels(_origin(extractor.config, name), set().union(*world.gather(set(labels))), is_former)
@@ -165,7 +166,8 @@ def _count_scored(is_scored: np.ndarray, config: Config) -> int:
     if not is_scored.any():
         raise Unscorable(
             f"{_origin(config, 'train')} has no class with two different images, so none can be "
-            "held out to be scored. Label more images, or set eval.test."
+            "held out to be scored. A scene or a series counts as one. Label more images, or set "
+            "eval.test."
         )
     return int(is_scored.sum())
 
@@ -198,6 +200,7 @@ def _hold_out(whole: Labelled, extractor: Extractor) -> tuple[Labelled, Labelled
     )
     features, own = whole.features, torch.from_numpy(held[rows_of_rank])
     test = Labelled(features[own], whole.labels[own], count, whole.fingerprints[own])
+    test.distinct = len(np.unique(fingerprints[held]))
     (kept,) = torch.where(~own)
     bank = features[: len(kept)]
     for place, rows in zip(bank.split(_ROWS_AT_ONCE), kept.split(_ROWS_AT_ONCE), strict=True):
@@ -220,9 +223,12 @@ def _listed(config: Config, name: str, dataset: Dataset) -> Labels | None:
 
 
 def _extract(
-    extractor: Extractor, dataset: Dataset, name: str
+    extractor: Extractor, dataset: Dataset, name: str, *, by_units: bool
 ) -> tuple[Tensor, list[Label], np.ndarray]:
-    """Features, labels and fingerprints of this rank's labelled images."""
+    """Features, labels and fingerprints of this rank's labelled images.
+
+    With `by_units`, all tiles of a scene and all slices of a series have one fingerprint.
+    """
     world = extractor.world
     own = own_blocks(dataset, extractor.config.eval.batch_size, world)
     features = torch.empty(sum(map(len, own)), extractor.width, dtype=extractor.dtype)
@@ -235,7 +241,9 @@ def _extract(
             found = [about.meaning for about in block.abouts]
             keep = [row for row, label in enumerate(found) if label is not None]
             rows = slice(len(labels), len(labels) + len(keep))
-            features[rows], fingerprints[rows] = block.features[keep], block.fingerprints[keep]
+            marks = block.fingerprints
+            marks = holdout.units_of(block.abouts, marks) if by_units else marks
+            features[rows], fingerprints[rows] = block.features[keep], marks[keep]
             labels += [label for label in found if label is not None]
             unlabelled += len(found) - len(keep)
     if unlabelled := sum(world.gather(unlabelled)):

@@ -41,16 +41,21 @@ class Masked:
         held = holdout.held_out(np.zeros(len(self.units), np.int64), self.units)
         if not held.any():
             raise Unscorable(
-                f"{self.name} has a single image or scene with a mask, so none can be held out to "
-                "be scored. Give another in eval.test."
+                f"{self.name} has a mask for only one image, scene or volume, so none can be held "
+                "out to be scored. Give another in eval.test."
             )
         say(
             f"With no eval.test, a fixed fifth of {self.name} is scored: {held.sum():,} of "
             f"{len(held):,} images."
         )
-        return self._only(~held), self._only(held)
+        return self.only(~held), self.only(held)
 
-    def _only(self, kept: np.ndarray) -> "Masked":
+    def stretches(self, count: int) -> np.ndarray:
+        """For each sample, which of `count` parts of the data it is in. No unit is split."""
+        _, firsts, unit_of = np.unique(self.units, return_index=True, return_inverse=True)
+        return firsts.argsort().argsort()[unit_of] * count // len(firsts)
+
+    def only(self, kept: np.ndarray) -> "Masked":
         return replace(self, indices=self.indices[kept], units=self.units[kept])
 
 

@@ -1,7 +1,6 @@
 """A linear classifier on frozen patch features, fitted to each patch's shares of the classes."""
 
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -58,7 +57,7 @@ def fit_patch_probe(extractor: Extractor, data: Masked) -> PatchProbe:
     world, settings = extractor.world, extractor.config.eval
     if (total := len(data.indices)) > MOST_IMAGES:
         extractor.say_once(f"The patch probe is fitted on {MOST_IMAGES:,} of {total:,} images.")
-        data = replace(data, indices=np.sort(data.indices[permutation(total)[:MOST_IMAGES]]))
+        data = data.only(permutation(total) < MOST_IMAGES)
     features, shares, own = _patches(extractor, data)
     counts = torch.stack(world.gather(shares.sum(0, dtype=torch.float64))).sum(0)
     if counts.count_nonzero() < 2:

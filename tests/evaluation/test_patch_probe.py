@@ -15,6 +15,7 @@ import dist_ssl
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
 from dist_ssl.evaluation import confusion, patch_probe
+from dist_ssl.evaluation.mask_survey import Masked
 from dist_ssl.evaluation.of_run import open_extractor
 from dist_ssl.evaluation.sets import masked_sets, open_sets
 from dist_ssl.runs.best import find_best
@@ -212,3 +213,13 @@ def test_the_error_is_the_spread_over_fresh_images():
         scores.append(np.mean(list(confusion.iou_by_class(tables.sum(0)).values())))
         errors.append(confusion.miou_error(np.array(list(map(confusion.overlaps, tables)))))
     assert np.mean(errors) == pytest.approx(np.std(scores), rel=0.15)
+
+
+def test_a_scene_stays_in_one_stretch_and_on_one_side():
+    units = np.random.default_rng(0).permutation(np.arange(40) // 4 * -7)
+    data = Masked("tiles", None, np.arange(40), units, None)
+    stretches = data.stretches(5)
+    assert np.bincount(stretches).tolist() == [8] * 5
+    assert len(set(zip(units, stretches, strict=True))) == 10
+    fitted, scored = data.split()
+    assert len(scored.indices) == 8 and not set(fitted.units) & set(scored.units)
