@@ -28,12 +28,16 @@ _Entry = tuple[Raster | None, list[int], np.ndarray | None]
 
 
 def cut(
-    images: ImageFolder, selection: Selection, storage: Storage, query: str = ""
+    images: ImageFolder, selection: Selection, tiling: Tiling, storage: Storage, query: str = ""
 ) -> ImageFolder:
     """`images` itself, if each of its files is one sample that stands alone."""
-    tiling, is_remote = Tiling.of(storage.settings), is_url(images.root)
     if not selection.cuts_files:
+        if tiling.side:
+            raise UserError(
+                "data.tile cannot be set for work that an earlier version began. Start it afresh."
+            )
         return images
+    is_remote = is_url(images.root)
     rows = list(range(len(images.files)))
     if not (tiling.side or is_remote):
         rows = [row for row in rows if may_hold_several(images.paths[row])]

@@ -17,7 +17,7 @@ from dist_ssl.catalogue.folders import FileSample, ImageFolder
 from dist_ssl.catalogue.indexing import Search, open_dataset
 from dist_ssl.catalogue.labels import Label
 from dist_ssl.catalogue.overview import of_pieces
-from dist_ssl.catalogue.pieces import Piece
+from dist_ssl.catalogue.pieces import Piece, Tiling
 from dist_ssl.catalogue.selection import Selection
 from dist_ssl.catalogue.shard_store import ShardStore
 from dist_ssl.catalogue.shards import PARQUET, Shard, is_shard_name
@@ -85,7 +85,8 @@ def list_images(
         folder = folder_of_images(os.path.abspath(source), selection, label_field, one_split=True)
         if label_field and not folder.label_column:
             raise unused
-        return _files(str(source), cut(folder, selection, Storage(settings))), folder.classes
+        folder = cut(folder, selection, Tiling.of(settings), Storage(settings))
+        return _files(str(source), folder), folder.classes
     search = Search([str(source)], settings, label_field=label_field, captions=True, one_split=True)
     dataset = open_dataset(search, Ranks())
     images: list[Image] = []

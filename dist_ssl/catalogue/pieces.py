@@ -9,6 +9,7 @@ import numpy as np
 from dist_ssl.catalogue.folders import FileSample
 from dist_ssl.config.schema import Data
 from dist_ssl.decoding.images import Box
+from dist_ssl.errors import UserError
 
 
 class Tiling(NamedTuple):
@@ -23,6 +24,12 @@ class Tiling(NamedTuple):
     @classmethod
     def of(cls, settings: Data) -> Self:
         if not (side := settings.tile):
+            for name in ("tile_stride", "tile_level", "keep_blank"):
+                if getattr(settings, name):
+                    raise UserError(
+                        f"data.{name} would have no effect: data.tile is null. Set that to the "
+                        f"side of a tile, or data.{name} to its default."
+                    )
             return cls()
         no_data = tuple(settings.no_data or ())
         stride = settings.tile_stride or side
@@ -38,6 +45,10 @@ class Tiling(NamedTuple):
         side = min(self.side or length, length)
         start = min(number * (self.stride or side), length - side)
         return start, start + side
+
+    def number_at(self, start: int) -> int:
+        """Of the tile that starts there."""
+        return -(-start // (self.stride or 1))
 
     def spans(self, length: int) -> np.ndarray:
         """`(2, tiles)`: the starts and the ends."""
@@ -147,14 +158,14 @@ class Piece(NamedTuple):
     @property
     def block(self) -> tuple | None:
         """Equal for two by two tiles, or else for two slices in a row. None for a whole image."""
-        raster, stride = self.raster, self.tiling.stride
+        raster = self.raster
         volume = (
             raster.group,
             raster.affine,
             None if raster.kind == Kind.SERIES else self.file.path,
         )
-        if stride and self.box != (0, 0, *raster.size):
-            column, row = (-(-start // stride) for start in self.box[:2])
+        if self.box != (0, 0, *raster.size):
+            column, row = map(self.tiling.number_at, self.box[:2])
             return *volume, self.slice, row // 2, column // 2
         time, number = divmod(self.slice, raster.depth)
         return (*volume, time, number // 2) if raster.slices else None

@@ -14,6 +14,7 @@ from braceexpand import braceexpand
 from dist_ssl.catalogue import manifest, named_files, splits, tables
 from dist_ssl.catalogue.cutting import cut
 from dist_ssl.catalogue.folders import ImageFolder, holds_photos, list_files
+from dist_ssl.catalogue.pieces import Tiling
 from dist_ssl.catalogue.selection import Selection
 from dist_ssl.catalogue.shards import PARQUET, TARS, Shard, is_shard_name
 from dist_ssl.config.fields import is_bucket, is_url
@@ -44,6 +45,9 @@ class Lister:
     one_split: bool = False
     # The images of the shards that are folders or CSV files, by URL.
     folders: dict[str, ImageFolder] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._tiling = Tiling.of(self.storage.settings)
 
     def shards(self, sources: Sequence[str]) -> list[Shard]:
         """In listed order, and sorted within a folder or glob. Counts are filled in if given."""
@@ -166,7 +170,8 @@ class Lister:
         return shards
 
     def _in_place(self, url: str, images: ImageFolder) -> list[Shard]:
-        images = cut(images, self.selection, self.storage, url[len(without_query(url)) :])
+        query = url[len(without_query(url)) :]
+        images = cut(images, self.selection, self._tiling, self.storage, query)
         images = self.folders[url] = images.in_groups() if self.selection.groups else images
         digest, content = images.digests()
         return [

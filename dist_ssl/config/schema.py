@@ -81,13 +81,6 @@ class Data(Section):
     stall_seconds: Annotated[Positive, Field(le=10**9)] = 30.0
     """A request with no progress for this long is tried again. Downloads must keep 1 kB/s."""
 
-    @model_validator(mode="after")
-    def _tiles_have_a_side(self) -> "Data":
-        for name in ("tile_stride", "tile_level", "keep_blank"):
-            if getattr(self, name) and not self.tile:
-                raise ValueError(f"data.{name} would have no effect without data.tile. Set both")
-        return self
-
 
 class Views(Section):
     size: Side = 224
@@ -259,6 +252,8 @@ class Eval(Section):
     """Above 0, the probe uses focal loss."""
     part_size: Count = 4096
     """Images per Parquet file of `embed`. With `patches`, the default shrinks to 256 MB a file."""
+    maps: PathOrBucket | None = None
+    """A folder into which `embed` draws each scene's features as a map."""
     patches: bool = False
     """`embed` also writes each image's grid of patch features."""
 

@@ -19,7 +19,7 @@ _TO_NIFTI = np.array([-1, -1, 1])
 _AXIAL = (1, 0, 0, 0, 1, 0)
 _BYTES_OF_THE_FILE_HEADER, _MOST_FRAMES = 2048, 10**6
 # Slices count as evenly spaced if none is further than this share of a step from its place.
-_UNEVEN, _MOST_STEPS_TO_A_SLICE = 0.25, 16
+_UNEVEN, _MOST_STEPS_TO_A_SLICE = 0.1, 16
 
 Vector = tuple[float, ...]
 

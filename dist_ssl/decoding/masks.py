@@ -96,11 +96,11 @@ def encode_mask(mask: Mask) -> tuple[str, bytes]:
         Image.fromarray(codes.astype(np.int32)).save(file, "TIFF", compression="tiff_adobe_deflate")
         return "tiff", file.getvalue()
     if codes.max() >= COLOUR:
-        image = Image.fromarray(_colours(codes))
+        image = Image.fromarray(colours_of(codes))
     else:
         image = Image.fromarray(codes.astype(np.uint8 if codes.max() < 256 else np.uint16))
     if mask.palette is not None:
-        image.putpalette(_colours(mask.palette).tobytes())
+        image.putpalette(colours_of(mask.palette).tobytes())
     image.save(file, "PNG")
     return "png", file.getvalue()
 
@@ -185,7 +185,7 @@ def _colour_codes(colours: np.ndarray) -> np.ndarray:
     return np.where((red == green) & (green == blue), red, COLOUR | red << 16 | green << 8 | blue)
 
 
-def _colours(codes: np.ndarray) -> np.ndarray:
+def colours_of(codes: np.ndarray) -> np.ndarray:
     """The inverse of `_colour_codes`."""
     shifted = codes[..., None] >> np.array([16, 8, 0])
     return np.where(codes[..., None] >= COLOUR, shifted, codes[..., None]).astype(np.uint8)

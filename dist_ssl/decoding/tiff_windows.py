@@ -86,8 +86,9 @@ class Windows:
         left, top, right, bottom = box
         across, down = self.segment
         offsets, lengths = self.offsets[number], self.lengths[number]
+        name = (self._file, self.page.offset, number)
         found = {
-            (plane, row, column): self._decoded.get((self._file, offsets[plane, row, column]))
+            (plane, row, column): self._decoded.get((name, (plane, row, column)))
             for plane in range(len(offsets))
             for row in range(top // down, -(-bottom // down))
             for column in range(left // across, -(-right // across))
@@ -102,7 +103,7 @@ class Windows:
         for place, content in zip(missing, parts, strict=True):
             found[place] = segment = self._decode(content, *place)
             if is_shared:
-                self._decoded.put((self._file, offsets[place]), segment)
+                self._decoded.put((name, place), segment)
         return found
 
     def _decode(self, content: memoryview, plane: int, row: int, column: int) -> np.ndarray:

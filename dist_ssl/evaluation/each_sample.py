@@ -26,6 +26,7 @@ from dist_ssl.evaluation.embedding_folder import (
     PLACE_COLUMNS,
     VERSION,
     EmbeddingFolder,
+    as_utf8,
 )
 from dist_ssl.evaluation.features import Block, Extractor, readable_blocks
 from dist_ssl.evaluation.identity import identity
@@ -219,11 +220,6 @@ def _for_the_next_vote(world: World) -> Iterator[None]:
         yield
     except (OSError, Failure) as error:
         world.faults.append(error)
-
-
-def as_utf8(text: str | None) -> str | None:
-    """Parquet takes only UTF-8, which a file's name need not be."""
-    return text and text.encode(errors="backslashreplace").decode()
 
 
 def _schema(output: Output) -> pa.Schema:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from dist_ssl.config.schema import Eval
 from dist_ssl.evaluation.each_sample import Output, write_each_sample
 from dist_ssl.evaluation.embedding_folder import EmbeddingFolder
+from dist_ssl.evaluation.feature_maps import FeatureMaps
 from dist_ssl.evaluation.features import Block, Extractor
 from dist_ssl.evaluation.of_run import Opened
 from dist_ssl.models.tokens import with_patches
@@ -31,9 +32,15 @@ class Embeddings(Output):
             self._shapes["patches"] = extractor.patch_shape
             extractor = _giving_patches(extractor)
         super().__init__(extractor, opened, folder)
+        config = extractor.config
+        self._maps = FeatureMaps(self.dataset, config) if config.eval.maps else None
         self.schema = pa.schema(
             {name: _as_lists(np.empty((0, *shape))).type for name, shape in self._shapes.items()}
         )
+
+    def finish(self) -> None:
+        if self._maps:
+            self._maps.draw(self.folder)
 
     def columns(self, block: Block) -> dict[str, Any]:
         parts = block.features.split(list(map(math.prod, self._shapes.values())), dim=1)

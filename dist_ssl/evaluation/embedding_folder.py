@@ -4,6 +4,7 @@ import fnmatch
 import json
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -44,6 +45,11 @@ PLACE_COLUMNS = pa.schema(
 )
 
 
+def as_utf8(text: str | None) -> str | None:
+    """Parquet takes only UTF-8, which a file's name need not be."""
+    return text and text.encode(errors="backslashreplace").decode()
+
+
 class EmbeddingFolder:
     """A part is known by its range of sample indices. Only the claimer may begin and finish."""
 
@@ -75,11 +81,11 @@ class EmbeddingFolder:
             raise UserError(f"{self} holds predictions. Give a folder that `dist-ssl embed` wrote.")
         return job
 
-    def tables(self) -> Iterator[pa.Table]:
+    def tables(self, columns: list[str] | None = None) -> Iterator[pa.Table]:
         """The parts in their order. A few are read at a time."""
-        names = list(self._parts())
+        names, read = list(self._parts()), partial(self._read_part, columns=columns)
         for first in range(0, len(names), _PARTS_AT_ONCE):
-            yield from at_once(self._read_part, names[first : first + _PARTS_AT_ONCE])
+            yield from at_once(read, names[first : first + _PARTS_AT_ONCE])
 
     def begin(
         self, job: dict[str, Any], schema: pa.Schema, parts: Collection[range]
@@ -123,10 +129,10 @@ class EmbeddingFolder:
         sizes = self.store.list()
         return {name: sizes[name] for name in fnmatch.filter(sizes, _PARTS)}
 
-    def _read_part(self, name: str) -> pa.Table:
+    def _read_part(self, name: str, columns: list[str] | None) -> pa.Table:
         content = self.store.get(name) or b""
         try:
-            return pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False)
+            return pq.ParquetFile(pa.BufferReader(content)).read(columns, use_threads=False)
         except (pa.ArrowInvalid, OSError):
             raise UserError(
                 f"{self.store.place(name)} is damaged. Remove it, and run embed again."

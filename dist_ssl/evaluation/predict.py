@@ -1,24 +1,26 @@
-"""`predict`: each image's class and probabilities to Parquet files, or its mask to a PNG file."""
+"""`predict`: each image's class and probabilities to Parquet files, or its mask to a file."""
 
 import json
-import os
 from collections import Counter
 from dataclasses import replace
 from functools import lru_cache, partial
-from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from torch import Tensor
 
+from dist_ssl.catalogue.piece_reader import PieceReader
 from dist_ssl.catalogue.shard_store import ShardStore
+from dist_ssl.console import still_working
 from dist_ssl.decoding.masks import prediction_png
 from dist_ssl.errors import UserError
+from dist_ssl.evaluation import whole_masks
 from dist_ssl.evaluation.confusion import predicted_mask
-from dist_ssl.evaluation.each_sample import Output, as_utf8, write_each_sample
-from dist_ssl.evaluation.embedding_folder import EmbeddingFolder
+from dist_ssl.evaluation.each_sample import Output, write_each_sample
+from dist_ssl.evaluation.embedding_folder import EmbeddingFolder, as_utf8
 from dist_ssl.evaluation.features import Block, Extractor
+from dist_ssl.evaluation.mosaics import Mosaic, Mosaics, check_is_outside, inside_folder
 from dist_ssl.evaluation.of_run import Opened
 from dist_ssl.loading.own_data import OwnData
 from dist_ssl.loading.reading import About
@@ -76,6 +78,7 @@ class PredictedMasks(Predictions):
     """Each is at its image's own size, and holds the values or colours that were trained on."""
 
     def __init__(self, extractor: Extractor, opened: Opened, folder: EmbeddingFolder) -> None:
+        self._mosaics = Mosaics(opened.data["DATA"])
         super().__init__(extractor, opened, folder)
         self._repeated_keys = lru_cache(2)(self._find_repeated_keys)
 
@@ -83,23 +86,36 @@ class PredictedMasks(Predictions):
         if self.folder.store.holds(MASKS) and not self.folder.has_begun:
             taken = self.folder.store.place(MASKS)
             raise UserError(f"{taken} exists, and would be overwritten. Choose an empty folder.")
-        out = Path(os.path.realpath(self.folder.store.place()))
-        for shard in self.dataset.shards:
-            source = os.path.realpath(shard.location)
-            if os.path.isdir(source) and out.is_relative_to(source):
-                raise UserError(
-                    f"{self.folder} lies in {shard.location}, so its masks would become part of "
-                    "that data. Choose a folder outside it."
-                )
+        check_is_outside(self.folder.store, self.dataset, MASKS)
+
+    def finish(self) -> None:
+        if not self._mosaics:
+            return
+        assert self.classes.masks
+        store, reader = self.folder.store, PieceReader(ShardStore(self.extractor.config.data))
+        with still_working("Putting the masks together"), store.stage() as stage:
+            for mosaic, rows in self._mosaics.rows(self.folder, whole_masks.COLUMN):
+                whole_masks.write_mask(stage / "mask", mosaic, rows, self.classes.masks, reader)
+                store.move_in(_name_of_whole(mosaic), stage / "mask")
 
     def _fields(self) -> dict[str, pa.DataType]:
-        return {"mask": pa.string()}
+        return {"mask": pa.string()} | ({whole_masks.COLUMN: pa.binary()} if self._mosaics else {})
 
     def _values(self, block: Block) -> dict[str, Any]:
-        names = list(map(self._file_name, block.indices.tolist(), block.abouts))
-        files = zip(names, map(self._png, block.features, block.abouts), strict=True)
+        """A tile's or a slice's mask stays in its row, until its scene or volume is complete."""
+        names, in_rows, files = [], [], []
+        for index, about, row in zip(
+            block.indices.tolist(), block.abouts, block.features, strict=True
+        ):
+            number, png = int(self.dataset.shard_numbers(np.array(index))), self._png(row, about)
+            mosaic = self._mosaics.of(self.dataset.shards[number].name, about.path)
+            names.append(
+                _name_of_whole(mosaic) if mosaic else self._file_name(number, index, about)
+            )
+            in_rows.append(png if mosaic else None)
+            files += [] if mosaic else [(names[-1], png)]
         at_once(lambda file: self.folder.store.put(*file), files)
-        return {"mask": names}
+        return {"mask": names} | ({whole_masks.COLUMN: in_rows} if self._mosaics else {})
 
     def _png(self, probabilities: Tensor, about: About) -> bytes:
         assert about.size and self.classes.masks
@@ -107,16 +123,14 @@ class PredictedMasks(Predictions):
         numbers = predicted_mask(on_device, about.size[::-1]).cpu().numpy()
         return prediction_png(numbers, self.classes.masks)
 
-    def _file_name(self, index: int, about: About) -> str:
+    def _file_name(self, shard_number: int, index: int, about: About) -> str:
         """The image's own, with its shard's in front if there are several."""
-        number, name = int(self.dataset.shard_numbers(np.array(index))), about.key
-        if name.casefold() in self._repeated_keys(number):
+        name = about.key
+        if name.casefold() in self._repeated_keys(shard_number):
             name += f"~{index}"
         if len(self.dataset.shards) > 1:
-            name = f"{self.dataset.shards[number].name}/{name}"
-        # A table or a tar may name a place outside the folder.
-        parts = ["__" if part == ".." else part for part in PurePosixPath(name.lstrip("/")).parts]
-        return f"{MASKS}/{as_utf8('/'.join(parts))}.png"
+            name = f"{self.dataset.shards[shard_number].name}/{name}"
+        return f"{MASKS}/{inside_folder(name)}.png"
 
     def _find_repeated_keys(self, shard_number: int) -> set[str]:
         """As `a.jpg` beside `A.png` has. Some disks take no notice of case."""
@@ -129,6 +143,10 @@ class PredictedMasks(Predictions):
             with ShardStore(self.extractor.config.data).reading(shard) as (_, table):
                 keys = [table.keys[row] for row in range(len(table.spans))]
         return {key for key, count in Counter(map(str.casefold, keys)).items() if count > 1}
+
+
+def _name_of_whole(mosaic: Mosaic) -> str:
+    return f"{MASKS}/{mosaic.name}{whole_masks.ending_of(mosaic)}"
 
 
 def _output(extractor: Extractor, opened: Opened, folder: EmbeddingFolder) -> Output:

@@ -37,7 +37,7 @@ LEAVE_NO_TRACE = {
     **{"data.stall_seconds": 9, "train.timeout": 99, "train.compile": False, "train.replay": False},
     **{"checkpoint.outage_minutes": 1, "checkpoint.every_minutes": 99, "eval.batch_size": 7},
     **{"eval.probe_epochs": 2, "eval.focal_gamma": 1, "eval.part_size": 9, "wandb.images": True},
-    **{"eval.patches": True},
+    **{"eval.patches": True, "eval.maps": "/tmp/unused"},
     **{"wandb.mode": "disabled", "wandb.artifact": True, "wandb.tags": ["a"]},
     **{f"wandb.{name}": "a" for name in ("project", "entity", "name", "group")},
 }

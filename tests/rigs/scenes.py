@@ -69,12 +69,12 @@ def as_viewed(voxels):
 
 
 def write_dicom(path, values, series="1.2.3", **fields):
-    """`(H, W)` or `(frames, H, W)` of 16 bits."""
+    """`(H, W)` or `(frames, H, W)`."""
     file = Dataset()
     file.file_meta = FileMetaDataset()
     file.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
     file.SOPClassUID, file.SeriesInstanceUID, file.Modality = uid.MRImageStorage, series, "MR"
-    file.set_pixel_data(values, "MONOCHROME2", 16)
+    file.set_pixel_data(values, "MONOCHROME2", 8 * values.itemsize)
     file.update(fields)
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     file.save_as(path, enforce_file_format=True)
