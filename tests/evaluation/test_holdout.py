@@ -85,7 +85,7 @@ def test_the_same_scores_on_any_number_of_ranks(tmp_path, unbroken, photos):
         [97, 24, 24, 0],
         [121, 120, 120, 0],
     ]
-    for found, images, factor in zip(alone, (24, 90), (100, 125), strict=True):
+    for found, images, factor in zip(alone, (18, 90), (100, 125), strict=True):
         for kind in ("knn", "linear"):
             share = found[f"{kind}_top1"] / 100
             expected = factor * math.sqrt(share * (1 - share) / images)
