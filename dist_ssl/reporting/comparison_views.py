@@ -2,6 +2,8 @@
 
 import json
 import re
+import shutil
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,7 @@ _LEGEND = (
     "from the latest eval at the last step."
 )
 _LINEAR = Kind("linear_top1", "linear_error", "linear")
+_GAP, _LEAST_WIDTH = "  ", 40
 
 
 def _cells(row: dict[str, Any]) -> dict[str, str]:
@@ -47,7 +50,7 @@ def _cells(row: dict[str, Any]) -> dict[str, str]:
         "eval kNN": score(row["eval"], KNN),
         "linear": score(row["eval"], _LINEAR),
         "rank": "" if rank is None else f"{rank:.1f}",
-        "settings": " ".join(f"{key}={_as_typed(it)}" for key, it in row["settings"].items()),
+        "settings": " ".join(f"{key}={_as_typed(own)}" for key, own in row["settings"].items()),
     }
 
 
@@ -70,10 +73,40 @@ def _one_line(text: str) -> str:
     return printable(text).replace("\n", "\\n")
 
 
-def as_text(comparison: Comparison) -> str:
-    table = _table(comparison)
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+def as_text(comparison: Comparison, width: int | None = None) -> str:
+    """No line is longer than `width`, which is by default the terminal's."""
+    width = max(_LEAST_WIDTH, width or shutil.get_terminal_size((100, 0)).columns)
+    names, *columns = map(list, zip(*_table(comparison), strict=True))
+    if _width_of([names, *columns]) <= width:
+        return _aligned([names, *columns])
+    # Runs get numbers. Their names and settings follow the scores, where they can wrap.
+    numbers = ["#", *map(str, range(1, len(names)))]
+    settings = columns.pop() if columns[-1][0] == "settings" else ["-"] * len(names)
+    tables = [[numbers]]
+    for column in columns:
+        if _width_of([*tables[-1], column]) > width:
+            tables.append([numbers])
+        tables[-1].append(column)
+    indent, runs = " " * (_width_of([numbers]) + len(_GAP)), []
+    for number, name, own in zip(numbers[1:], names[1:], settings[1:], strict=True):
+        runs += _wrapped(name, number.ljust(len(indent)), width)
+        runs += _wrapped(own, indent + _GAP, width) if own != "-" else []
+    return "\n\n".join([*map(_aligned, tables), "\n".join(runs)])
+
+
+def _width_of(columns: list[list[str]]) -> int:
+    return len(_GAP.join(max(column, key=len) for column in columns))
+
+
+def _aligned(columns: list[list[str]]) -> str:
+    widths = [_width_of([column]) for column in columns]
+    rows = zip(*columns, strict=True)
+    return "\n".join(_GAP.join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _wrapped(text: str, start: str, width: int) -> list[str]:
+    indents: dict[str, Any] = {"initial_indent": start, "subsequent_indent": " " * len(start)}
+    return textwrap.wrap(text, width, break_on_hyphens=False, **indents)
 
 
 def write_page(comparison: Comparison, path: Path) -> None:
@@ -85,7 +118,7 @@ def write_page(comparison: Comparison, path: Path) -> None:
         name=f"{len(comparison.rows):,} run{'s' * (len(comparison.rows) > 1)}",
         table=_table(comparison),
         legend=_LEGEND,
-        curves=together_html({_one_line(name): it for name, it in comparison.curves.items()}),
+        curves=together_html({_one_line(name): own for name, own in comparison.curves.items()}),
     )
     try:
         Disk(path.parent).put(path.name, page)

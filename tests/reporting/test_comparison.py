@@ -53,9 +53,14 @@ def test_runs_as_json_a_table_and_a_page(tmp_path, photos, test_photos):
     assert not {"run_dir", "seed", "method.temperature"} & one["settings"].keys()
 
     page = tmp_path / "out/runs.html"
-    titles, *lines = Job("compare", first, second, "--html", page).succeeds().stdout.splitlines()
+    wide = Job("compare", first, second, "--html", page, env={"COLUMNS": 999})
+    titles, *lines = wide.succeeds().stdout.splitlines()
     assert len(lines) == 2 and lines[1].startswith(str(second)) and "optim.lr=0.01" in lines[1]
     assert lines[1][titles.index("linear") :].startswith(f"{scores['linear_top1']:.1f} ± ")
+    for width in (40, 80):
+        narrow = Job("compare", first, second, env={"COLUMNS": width}).succeeds().stdout
+        assert max(map(len, narrow.splitlines())) <= width
+        assert all(word in "".join(narrow.split()) for word in " ".join(lines).split())
     parsed = Page(page.read_text())
     assert MARKUP in parsed.text and not {"img", "script", "link"} & set(parsed.tags)
     assert parsed.tags.count("svg") < parsed.tags.count("polyline") < 2 * parsed.tags.count("svg")
