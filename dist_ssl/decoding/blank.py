@@ -6,6 +6,7 @@ cheap signs tell which tiles are worth that look.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -122,15 +123,15 @@ def _known(scene: Scene, values: np.ndarray, no_data: Sequence[float]) -> np.nda
     """`(H, W, C)` to the `(H, W)` mask of the pixels with data in any channel."""
     stored = scene.stored
     markers = [*no_data] if stored.no_data is None else [*no_data, stored.no_data]
+    bands = list(np.moveaxis(values, 2, 0))
+    alpha = bands.pop() if stored.maybe_alpha else None
     known = np.zeros(values.shape[:2], bool)
-    for band in np.moveaxis(values[..., : values.shape[2] - stored.maybe_alpha], 2, 0):
-        is_known = np.isfinite(band)
-        for marker in markers:
-            is_known &= band != marker
-        # The last band may be a measurement, so it hides only what is black or white as well.
-        if stored.maybe_alpha:
-            is_known &= (values[..., -1] != 0) | ((band != 0) & (band != 255))
-        known |= is_known
+    for band in bands:
+        known |= reduce(np.logical_and, (band != marker for marker in markers), np.isfinite(band))
+    if alpha is not None:
+        # The last band may be a measurement, so it hides only what is a plain grey or black too.
+        fill = bands[0] if len(bands) > 1 else 0
+        known &= reduce(np.logical_or, (band != fill for band in bands), alpha != 0)
     return known
 
 
