@@ -1,5 +1,7 @@
 """From scenes and volumes to features and masks, against tiles and slices that were cut by hand."""
 
+import shutil
+
 import nibabel
 import numpy as np
 import pyarrow.parquet as pq
@@ -129,6 +131,20 @@ def test_features_and_their_map(segmenter, tmp_path):
         )
     with pytest.raises(dist_ssl.UserError, match="not the data that the work began with"):
         dist_ssl.embed(segmenter, scene, tmp_path / "out", {"data.tile_stride": 40})
+
+
+def test_slices_of_one_volume_do_not_vouch_for_each_other(tmp_path):
+    """Labels are given by chance, and only a volume's own slices look alike."""
+    for number in range(12):
+        voxels = noise((4, 4, 1), seed=number).repeat(4, 0).repeat(4, 1) + noise(
+            (16, 16, 6), high=4
+        )
+        write_volume(tmp_path / f"set/{number % 2}/{number}.nii", voxels)
+    model = shutil.copytree(TEACHER, tmp_path / "run")
+    scores = dist_ssl.evaluate(
+        model, {"eval.train": tmp_path / "set", "eval.test": None, "eval.k": 1}
+    )
+    assert scores["knn_top1"] < 80 and scores["linear_top1"] < 80
 
 
 def test_a_run_on_neighbours_is_the_same_on_any_layout_and_after_a_kill(tmp_path):
