@@ -106,7 +106,7 @@ class CaptionSettings(MethodSettings):
     locked_pass: Literal["once", "each_step"] = "once"
     """`once` keeps a locked tower's features on disk, so images get no augmentation."""
     head_lr_scale: Positive = 1.0
-    """For new projections: multiplies their learning rate, and that of the scale."""
+    """Multiplies the learning rate of a fine-tuned head, or of new projections and their scale."""
     head_dropout: Annotated[Share, Field(lt=1)] = 0.0
     """For new projections: the share of the towers' features that is dropped before them."""
     first_scale: Annotated[Positive, Field(le=100)] = 14.29

@@ -41,7 +41,7 @@ class Supervised(Method):
         out_dim: Annotated[None, BeforeValidator(_refuse_width)] = None  # type: ignore[assignment]
         focal_gamma: NotNegative = 0.0
         class_balance: Share = 0.0
-        """Each class counts as its frequency to the minus this power; 1 makes all count alike."""
+        """Each class's weight is 1 / frequency, to this power. With 1, all classes count alike."""
         label_smoothing: Annotated[Share, Field(lt=1)] = 0.0
         """The share of each target that is spread evenly over all classes."""
         head_lr_scale: Positive = 0.2
@@ -64,6 +64,13 @@ class Supervised(Method):
         )
         self.class_weights.copy_(weights * counts.sum() / (weights * counts).sum())
 
+    def losses(self, logits: Tensor, classes: Tensor) -> Tensor:
+        """`(N, K, *)` logits and `(N, *)` true classes to `(N, *)`."""
+        losses = focal_loss(logits, classes, 1.0, self.settings.focal_gamma, "none")
+        if smoothing := self.settings.label_smoothing:
+            return losses.lerp(logits.logsumexp(1) - logits.mean(1), smoothing)
+        return losses
+
     def scored(self, pooled: Tensor, logits: Tensor, targets: Tensor, labelled: Tensor) -> Encoded:
         """`(N, K, *)` logits and `(N, *)` classes, which are negative where there is no label."""
         losses, hits = self._sums(logits, targets)
@@ -74,10 +81,8 @@ class Supervised(Method):
     def _sums(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """`(N,)` each: an image's summed loss, and how many of its labels are predicted."""
         known = targets.clamp(min=0)
-        losses = focal_loss(logits, known, 1.0, self.settings.focal_gamma, "none")
-        if smoothing := self.settings.label_smoothing:
-            losses = losses.lerp(logits.logsumexp(1) - logits.mean(1), smoothing)
-        losses = torch.where(targets >= 0, losses * self.class_weights[known], 0)
+        losses = self.losses(logits, known) * self.class_weights[known]
+        losses = torch.where(targets >= 0, losses, 0)
         hits = logits.max(1).indices == targets
         return losses.reshape(len(losses), -1).sum(1), hits.reshape(len(hits), -1).sum(1)
 
