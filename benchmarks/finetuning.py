@@ -14,7 +14,6 @@ from benchmarks.training import CORES, PRECISION
 from benchmarks.trials import MODELS
 from tests.rigs.jobs import on_ranks
 
-_LAYOUT = Layout(1, CORES, 0)
 # A model, a subset, and the points by which fine-tuning should end above the probe.
 _PAIRS = (
     ("dinov2-s", "cifar-1000", 12),
@@ -24,6 +23,10 @@ _PAIRS = (
     ("resnet50", "fashion-1000", 0),
 )
 _PEERS_EPOCHS = 10
+
+
+def _layout(inputs: Inputs, name: str = "ours") -> Layout:
+    return Layout.parse(inputs.layouts.get(name, f"1x{CORES}+0"))
 
 
 def _images(inputs: Inputs, subset: str) -> Path:
@@ -52,7 +55,7 @@ def _against_the_probe(
     """`keys` are those of the probe's score and of the head's."""
     test, run_dir = {"eval.test": data / "test"}, inputs.new_folder()
     probe = dist_ssl.evaluate(model, {"views.size": size, "eval.train": data / "train", **test})
-    took = seconds(partial(_finetune, run_dir, data, model, size, _LAYOUT))
+    took = seconds(partial(_finetune, run_dir, data, model, size, _layout(inputs)))
     start, end = probe[keys[0]], dist_ssl.evaluate(run_dir, test)[keys[1]]
     print(
         f"{model} at {size} px: probe {start:.1f}, fine-tuned {end:.1f} in {took:.0f} s\n"

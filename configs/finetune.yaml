@@ -8,7 +8,7 @@ model:
 method:
   name: classify  # data with masks makes it segment
 optim:
-  lr: 5e-3
+  lr: 4e-3
   relative_lr: true  # one model's weights are 16 times the size of another's
   layer_decay: 0.85
   weight_decay: 0.05

@@ -13,6 +13,7 @@ from dist_ssl.job.origin import open_own_data, stored_start
 from dist_ssl.loading.masks import has_masks
 from dist_ssl.methods.needs import Needs
 from dist_ssl.models.backbones import is_torchvision_resnet
+from dist_ssl.models.own_module import is_object_name
 from dist_ssl.models.published import HUBS
 from dist_ssl.runs.checkpoints import Checkpoint
 from dist_ssl.trained.sources import find_source
@@ -24,10 +25,12 @@ def implied_settings(config: Config, items: Any, world: World) -> dict[str, Any]
     """As overrides. A run that has begun keeps what it found then. A collective."""
     needs, model = world.on_each(lambda: Needs.of(config.method)), config.model
     path = world.on_first(lambda: _as_path(model.backbone))
-    if not (path or needs.classes):
-        return {}
-    stored, _ = stored_start(config, world)
     implied: dict[str, Any] = {}
+    if is_object_name(model.backbone) and model.init == "pretrained" and config.is_open(_INIT):
+        implied[_INIT] = None
+    if not (path or needs.classes):
+        return implied
+    stored, _ = stored_start(config, world)
     if path:
         if not config.is_open(_INIT) and model.init != "pretrained":
             raise UserError(
@@ -64,14 +67,17 @@ def _as_path(backbone: str) -> str | None:
         return on_disk_or_bucket(backbone)
     is_name = backbone == "convnet" or is_torchvision_resnet(backbone) or backbone.startswith(HUBS)
     place = os.path.expanduser(backbone)
-    is_path = os.path.lexists(place) or place.startswith(("/", "."))
+    is_path = os.path.lexists(place) or "/" in place
     return os.path.abspath(place) if is_path and not is_name else None
 
 
 def _recorded(location: str, config: Config) -> dict[str, Any]:
     """Nothing for a file that does not say what it is for."""
     if not (is_bucket(location) or os.path.exists(location)):
-        raise UserError(f"The model to start from, {location}, does not exist.")
+        raise UserError(
+            f"The model to start from, {location}, does not exist. Give a run folder, a "
+            "checkpoint or an export, or in model.backbone a name such as timm/resnet18."
+        )
     source = find_source(location, [], config.data)
     if not (backbone := source.defaults["model"].get("backbone")):
         return {}

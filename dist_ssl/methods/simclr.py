@@ -22,7 +22,7 @@ class SimCLR(Method):
         temperature: Positive = 0.1
         """Cosine similarities are divided by this."""
         focal_gamma: NotNegative = 0.0
-        """Weighs each row's loss by (1 - p)^gamma, p being the probability of its partner or class."""
+        """Weighs each loss by (1 - p)^gamma, p being the probability of the partner or class."""
 
     def __init__(self, feature_dim: int, **settings: Any) -> None:
         super().__init__()

@@ -44,7 +44,7 @@ class Supervised(Method):
         """Each class's weight is 1 / frequency, to this power. With 1, all classes count alike."""
         label_smoothing: Annotated[Share, Field(lt=1)] = 0.0
         """The share of each target that is spread evenly over all classes."""
-        head_lr_scale: Positive = 0.2
+        head_lr_scale: Positive = 0.1
 
     def __init__(self, feature_dim: int, **settings: Any) -> None:
         super().__init__()
