@@ -114,7 +114,7 @@ def score_masks(
     table, by_group = np.zeros((classes, classes), int), np.zeros((_GROUPS, 2, classes), int)
     features = [torch.empty(0, extractor.width, dtype=extractor.dtype)]
     worst: list[tuple[float, int]] = []
-    fingerprints, overlap = [], 0
+    fingerprints, overlap, stretches = [], 0, data.stretches(_GROUPS)
     with closing(masked_images(extractor, data, head)) as each:
         for image in each:
             if image.fingerprint in fitted_on:
@@ -123,7 +123,7 @@ def score_masks(
             mask = torch.from_numpy(image.mask).to(world.device)
             own = confusion_table(mask, predicted_mask(image.output, image.mask.shape), classes)
             table += own
-            by_group[image.number * _GROUPS // total] += overlaps(own)
+            by_group[stretches[image.number]] += overlaps(own)
             fingerprints.append(image.fingerprint)
             if own.any():
                 accuracy = own.trace() / own.sum()
