@@ -80,9 +80,7 @@ def race(inputs: Inputs) -> None:
     Each of our runs is a whole schedule, and one epoch longer than the one before.
     """
     images = _images(inputs, "cifar-1000")
-    ours_in, theirs_in = (
-        Layout.parse(inputs.layouts.get(name, str(_LAYOUT))) for name in ("ours", "lightly-train")
-    )
+    ours_in, theirs_in = _layout(inputs), _layout(inputs, "lightly-train")
     theirs = on_ranks(
         theirs_in.ranks, peer.finetune, images, inputs.new_folder(), theirs_in, _PEERS_EPOCHS
     )[0]
