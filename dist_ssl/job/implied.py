@@ -4,9 +4,9 @@ import os
 from typing import Any
 
 from dist_ssl.catalogue.indexing import Search, open_dataset
-from dist_ssl.config.changes import flatten
 from dist_ssl.config.fields import is_bucket, names_a_class, on_disk_or_bucket
 from dist_ssl.config.schema import Config
+from dist_ssl.config.trees import dotted
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
 from dist_ssl.job.origin import open_own_data, stored_start
@@ -22,43 +22,48 @@ _METHOD, _BACKBONE, _INIT, _SIZE = "method.name", "model.backbone", "model.init"
 
 
 def implied_settings(config: Config, items: Any, world: World) -> dict[str, Any]:
-    """As overrides. A run that has begun keeps what it found then. A collective."""
-    needs, model = world.on_each(lambda: Needs.of(config.method)), config.model
-    path = world.on_first(lambda: _as_path(model.backbone))
-    implied: dict[str, Any] = {}
-    if is_object_name(model.backbone) and model.init == "pretrained" and config.is_open(_INIT):
-        implied[_INIT] = None
-    if not (path or needs.classes):
+    """As overrides. `items` is the user's own data set, if any. A collective."""
+    needs = world.on_each(lambda: Needs.of(config.method))
+    path = world.on_first(lambda: _as_path(config.model.backbone))
+    state = stored_start(config, world)[0] if path or needs.classes else {}
+    # A run that has a checkpoint keeps what it found, though its first model may be gone by now.
+    stored = dotted(state["config"]) if "step" in state else {}
+    implied = world.on_first(lambda: _of_model(config, path, stored, needs))
+    if not needs.classes:
         return implied
-    stored, _ = stored_start(config, world)
-    if path:
-        if not config.is_open(_INIT) and model.init != "pretrained":
-            raise UserError(
-                f"model.backbone names the weights in {path}, so leave model.init out."
-            ).on_all_ranks()
-        implied[_INIT] = path
-    start = path or (model.init if model.init != "pretrained" else None)
-    keys = [_BACKBONE] if path or config.is_open(_BACKBONE) else []
-    if needs.classes and config.is_open(_SIZE):
-        keys.append(_SIZE)
-    if start and keys:
-        found = flatten(stored) if stored else world.on_first(lambda: _recorded(start, config))
-        if path and not found:
-            raise UserError(
-                f"{path} does not say which backbone it is for. Give it as model.init, and name "
-                "the backbone, such as resnet50, in model.backbone."
-            ).on_all_ranks()
-        implied |= {key: found[key] for key in keys if key in found}
-    segments = needs.classes and needs.masks
+    segments = needs.masks
     if config.method.name == "classify" and config.is_open(_METHOD):
-        segments = stored.method.name == "segment" if stored else _has_masks(config, items, world)
+        segments = stored[_METHOD] == "segment" if stored else _has_masks(config, items, world)
         if segments:
             implied[_METHOD] = "segment"
     if segments and config.is_open("eval.fit"):
         implied["eval.fit"] = "stretch"
-    if needs.classes and config.data.label_field and config.is_open("eval.label_field"):
+    if config.data.label_field and config.is_open("eval.label_field"):
         implied["eval.label_field"] = config.data.label_field
     return implied
+
+
+def _of_model(
+    config: Config, path: str | None, stored: dict[str, Any], needs: Needs
+) -> dict[str, Any]:
+    """`path` is `model.backbone`, if that is no name. Only fine-tuning takes the model's size."""
+    backbone, init = config.model.backbone, config.model.init
+    if is_object_name(backbone):
+        return {_INIT: None} if init == "pretrained" and config.is_open(_INIT) else {}
+    if path and not (config.is_open(_INIT) or init == "pretrained"):
+        raise UserError(f"model.backbone names the weights in {path}, so leave model.init out.")
+    keys = [key for key in (_BACKBONE, _SIZE) if needs.classes and config.is_open(key)]
+    if not path:
+        if not (init and keys) or init == "pretrained":
+            return {}
+        found = stored or _recorded(init, config)
+        return {key: found[key] for key in keys if key in found}
+    if not (found := stored or _recorded(path, config)):
+        raise UserError(
+            f"{path} does not say which backbone it is for. Give it as model.init, and name the "
+            "backbone, such as resnet50, in model.backbone."
+        )
+    return {_INIT: path} | {key: found[key] for key in (_BACKBONE, *keys)}
 
 
 def _as_path(backbone: str) -> str | None:

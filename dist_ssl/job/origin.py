@@ -79,22 +79,22 @@ def _start_of(config: Config) -> tuple[str | None, str]:
     return (train.branch_from, BRANCH) if train.branch_from else (train.continue_from, CONTINUATION)
 
 
-def stored_start(config: Config, world: World) -> tuple[Config | None, str | None]:
-    """The config of its run, or else of the one that it starts from with the setting that names
-    that one. A collective.
+def stored_start(config: Config, world: World) -> tuple[dict[str, Any], str | None]:
+    """The state of its run, or else of the one that it starts from and the setting that names that
+    one. It is empty if there is neither. A collective.
     """
     for location, start in ((config.run_dir, None), _start_of(config)):
         store = location and open_store(location, config.data)
         if store and (state := world.on_first(partial(folder.stored_state, store))):
-            return stored_config(state["config"]), start
-    return None, None
+            return state, start
+    return {}, None
 
 
 def _with_stored_defaults(config: Config, world: World) -> Config:
     """Under the presets and defaults that its run, or the one that it starts from, began with."""
-    stored, start = stored_start(config, world)
-    if stored:
-        config, lines = as_begun(stored, config, start)
+    state, start = stored_start(config, world)
+    if state:
+        config, lines = as_begun(stored_config(state["config"]), config, start)
         for line in lines:
             say(line)
     return config

@@ -21,10 +21,6 @@ def is_supervised(settings: MethodSettings) -> bool:
     return method.takes_labels or method.takes_masks
 
 
-def takes_captions(settings: MethodSettings) -> bool:
-    return method_class(settings.name).takes_captions
-
-
 def build_method(settings: MethodSettings, feature_dim: int) -> Method:
     name, arguments = settings.name, settings.arguments()
     with _naming_faults(settings):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest.mock import patch
 
 import numpy as np
 import onnxruntime
@@ -10,10 +11,14 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 from sklearn import metrics
+from torch import nn
 
 import dist_ssl
+from dist_ssl.job import classes as survey
 from tests.rigs import files, masked
 from tests.rigs.jobs import on_ranks
 from tests.rigs.runs import TEACHER
@@ -210,3 +215,25 @@ def test_a_run_keeps_its_classes_and_its_start(tmp_path, labelled, classifier):
         finetune(tmp_path / "more", other, **start, **goes_on)
     with pytest.raises(dist_ssl.UserError, match="classes that the model's head lacks: 10"):
         finetune(tmp_path / "new", other, **start, **{"eval.test": labelled / "test"})
+
+
+def test_a_module_and_items_from_python(tmp_path):
+    items = [masked.sample(seed) for seed in range(12)]
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Conv2d(3, 8, 3, 2), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    settings = QUICK | {"run_dir": tmp_path / "run", "views.size": 16, "train.steps": 1}
+    run = dist_ssl.train("finetune", settings, backbone=module, dataset=items)
+    images = [image for image, _ in items]
+    dist_ssl.predict(run.path, out=tmp_path / "out", backbone=module, dataset=images)
+    predicted, truth = np.asarray(Image.open(tmp_path / "out/masks/3.png")), items[3][1]
+    assert (predicted == truth).mean() > 0.7
+
+
+@given(st.lists(st.integers(0, 2**40), unique=True), st.integers(1, 5))
+def test_the_probes_sample_is_the_same_on_any_number_of_ranks(indices, ranks):
+    with patch.object(survey, "_IMAGES_FOR_THE_PROBE", 4):
+        whole = np.array(indices, np.int64)
+        parts = [survey._fixed_sample(part) for part in np.array_split(whole, ranks)]
+        sample = survey._fixed_sample(np.concatenate(parts)).tolist()
+        assert sample == survey._fixed_sample(whole).tolist()
+    assert len(sample) == min(4, len(indices))

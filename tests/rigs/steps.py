@@ -15,7 +15,6 @@ from dist_ssl.loading.loader import Batch, Plan
 from dist_ssl.loading.reading import About
 from dist_ssl.loading.stored_features import stored_type
 from dist_ssl.loading.tokens import draw_captions
-from dist_ssl.methods import takes_captions
 from dist_ssl.methods.needs import Needs
 from dist_ssl.models.initial import Found, initial_weights
 from dist_ssl.models.initial_text import initial_text
@@ -41,7 +40,7 @@ AWKWARD = ["model.backbone=tests.rigs.plugins:Awkward", "train.batch_size=7", "t
 
 def bare_step(world, *settings, config=TINY):
     source, config = str(config), load_config(str(config), settings)
-    if takes_captions(config.method) and not config.was_chosen("method.text_model"):
+    if Needs.of(config.method).captions and not config.was_chosen("method.text_model"):
         config = load_config(
             source, [*settings, "method.text_model=tiny", "method.tokenizer=bytes"]
         )
