@@ -13,7 +13,7 @@ from dist_ssl.catalogue.folders import FileSample, size_and_date
 from dist_ssl.catalogue.named_files import size_and_mark
 from dist_ssl.catalogue.pieces import File, Kind, Piece
 from dist_ssl.catalogue.shard_store import ShardStore
-from dist_ssl.catalogue.volumes import VolumeStore
+from dist_ssl.catalogue.unpacked import Unpacked
 from dist_ssl.config.fields import is_url
 from dist_ssl.decoding import nifti, tiff
 from dist_ssl.decoding.anatomy import OF_A_STACK, directions_of, have_one_place
@@ -30,13 +30,15 @@ from dist_ssl.views.pixels import as_floats
 
 _BYTES_OF_HEADERS, _BYTES_OF_IMAGES, _MOST_FILES = 2**28, 2**27, 2**14
 _SECONDS_BETWEEN_CHECKS = 60
+# From these sizes on, a band of strips is worth a copy in the cache, and up to this it fits memory.
+_TILES_TO_A_WIDE_STRIP, _BYTES_OF_A_BAND = 4, range(2**19, 2**29)
 
 
 class PieceReader:
     """Each process has its own, which its threads may share. It raises as Photo does."""
 
     def __init__(self, store: ShardStore) -> None:
-        self._storage, self._volumes = store.storage, VolumeStore(store)
+        self._storage, self._unpacked = store.storage, Unpacked(store)
         self._segments = recent_arrays()
         self._scenes = Recent[Scene](_BYTES_OF_HEADERS, attrgetter("bytes_held"))
         self._images = Recent[Decoded](_BYTES_OF_IMAGES, lambda image: image.values().nbytes)
@@ -48,10 +50,12 @@ class PieceReader:
     def photo(self, piece: Piece, former: bool = False) -> Photo:
         file, raster = self._checked(piece.file, piece.query), piece.raster
         if raster.kind == Kind.SCENE:
-            photo = Photo(self.scene(file, piece.tiling.level).read(piece.slice, piece.box))
+            scene = self.scene(file, piece.tiling.level)
+            numbers = self._numbers(file, scene, piece.slice, piece.box)
+            photo = Photo(scene.as_image(numbers, piece.box))
             photo.format = "TIFF"
         elif raster.kind == Kind.VOLUME:
-            photo = Photo(self._volumes.read_slice(file, piece.slice).cropped(piece.box))
+            photo = Photo(self._unpacked.slice_of(file, piece.slice).cropped(piece.box))
         elif piece.is_whole_file:
             photo = Photo(self._content(file), former)
         else:
@@ -85,7 +89,7 @@ class PieceReader:
             return read_mask(self._content(file))
         is_tiff = piece.file.mask.path.lower().endswith(tiff.ENDINGS)
         if is_tiff and raster.kind in (Kind.SCENE, Kind.VOLUME):
-            return self._mask_in_scene(piece, self.scene(file, 0))
+            return self._mask_in_scene(piece, file)
         mask = self._masks.get_or_make(file, lambda: read_mask(self._content(file)))
         codes = upright(mask.codes, raster.orientation if raster.kind == Kind.SERIES else 1)
         slices = raster.slices if raster.kind == Kind.SERIES else 1
@@ -117,6 +121,16 @@ class PieceReader:
             raise sample.changed()
         return file
 
+    def _numbers(self, file: File, scene: Scene, number: int, box: Box) -> np.ndarray:
+        """A strip is decoded across the scene, and on a server each of its rows takes a request."""
+        windows, (left, top, right, bottom) = scene.windows, box
+        is_costly = not windows.page.is_tiled and (is_url(file.location) or not windows.is_raw)
+        band_bytes = scene.size[0] * (bottom - top) * windows.channels * windows.page.dtype.itemsize
+        is_wide = scene.size[0] > _TILES_TO_A_WIDE_STRIP * (right - left)
+        if is_costly and is_wide and band_bytes in _BYTES_OF_A_BAND:
+            return self._unpacked.window_of(file, scene, number, box)
+        return scene.numbers(number, box)
+
     def _whole_image(self, file: File, orientation: int, former: bool) -> Decoded:
         photo = Photo(self._content(file), former)
         # Pillow's formats give their values with the profile applied, unless they have alpha.
@@ -143,7 +157,9 @@ class PieceReader:
             raise BadImage("the rest of its scene or volume is damaged, or has other channels")
         return levels.find_levels(np.concatenate(parts))
 
-    def _mask_in_scene(self, piece: Piece, masks: Scene) -> Mask:
+    def _mask_in_scene(self, piece: Piece, file: File) -> Mask:
+        # A mask's own pyramid may hold means of class numbers.
+        masks = self.scene(file, 0)
         rows, columns = _under_piece(piece, masks.size, masks.slices)
         own = masks.map_place and masks.map_place.transform()
         if piece.raster.kind == Kind.SCENE and piece.raster.affine and own is not None:
@@ -154,7 +170,7 @@ class PieceReader:
                     "scene's grid, by its nearest pixels."
                 )
         box: Box = (int(columns[0]), int(rows[0]), int(columns[-1]) + 1, int(rows[-1]) + 1)
-        values = masks.numbers(piece.slice, box)
+        values = self._numbers(file, masks, piece.slice, box)
         if values.shape[:2] != (len(rows), len(columns)):
             values = values[np.ix_(rows - rows[0], columns - columns[0])]
         return mask_of_page(values, masks.windows.page)
@@ -174,7 +190,7 @@ class PieceReader:
                 "and its mask lie at different places in the patient, by their headers. Save the "
                 "mask with its volume's affine."
             )
-        values = self._volumes.read_slice(file, piece.slice % slices, direction).values()
+        values = self._unpacked.slice_of(file, piece.slice % slices, direction).values()
         return mask_of(values[np.ix_(rows, columns)])
 
     def _read_nifti_place(

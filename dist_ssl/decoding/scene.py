@@ -94,10 +94,14 @@ class Scene:
 
     def read(self, number: int, box: Box) -> Decoded:
         """A box of that slice, upright."""
+        return self.as_image(self.numbers(number, box), box)
+
+    def as_image(self, numbers: np.ndarray, box: Box) -> Decoded:
+        """From the `numbers` of that box, which may be overwritten."""
         stored, mask = self.stored, None
         if self.mask and self._meaning.uses_mask:
             mask = self.numbers(0, box, self.mask)[..., 0]
-        values = self._meaning.values(self.numbers(number, box), mask)
+        values = self._meaning.values(numbers, mask)
         if self._meaning.has_palette:
             return Decoded((values >> 8).astype(np.uint8), of_numbers(3, np.dtype(np.uint8)))
         return Decoded(values, stored, self._profile if stored.plain else None)

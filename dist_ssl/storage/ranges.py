@@ -29,8 +29,8 @@ class Ranges:
 
     def read(self, starts: np.ndarray, lengths: np.ndarray) -> list[memoryview]:
         """`(N,)` each. A part that reaches past the end of the file comes short."""
-        if not len(starts):
-            return []
+        if len(starts) < 2:
+            return self._fetch(list(zip(starts.tolist(), (starts + lengths).tolist(), strict=True)))
         ends = starts + lengths
         gaps = starts[1:] - ends[:-1]
         widest = _GAP_ON_A_SERVER if self._is_remote else _GAP_ON_A_DISK

@@ -67,6 +67,12 @@ def test_tiles_are_rasterios_windows_at_its_places(tmp_path, layout):
             assert (place.map_x, place.map_y) == pytest.approx(centre, abs=1e-6)
 
 
+def test_wide_strips_are_decoded_once_into_the_cache(tmp_path):
+    whole, data = noise((100, 3000, 2), "u2"), {"tile": 70, "cache_dir": str(tmp_path / "cache")}
+    assert_are_windows(write_scene(tmp_path / "scene.tif", whole, compress="lzw"), whole, **data)
+    assert len(list(tmp_path.glob("cache/*.shard"))) == 2
+
+
 @pytest.mark.parametrize("point", ["Area", "Point"])
 def test_a_level_of_a_turned_scene(tmp_path, point):
     turned = scenes.TRANSFORM @ rasterio.Affine.rotation(20)
