@@ -94,6 +94,8 @@ class S3(Bucket):
         if ".amazonaws." not in about.endpoint_url:
             # Some releases of Ceph refuse the checksum that would trail an upload over HTTPS.
             about.config.request_checksum_calculation = "when_required"
+            # rclone answers a request for a range with the checksum of the whole file.
+            about.config.response_checksum_validation = "when_required"
 
     def look(self, url: str) -> Entry:
         try:
