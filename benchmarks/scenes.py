@@ -34,7 +34,7 @@ from dist_ssl.views.geometry import RandomCrops
 _SIDE, _TILE, _VIEW, _BATCH = 100_000, 256, 224, 64
 # The side of the scene whose stored tiles a large one repeats, so that it fits a disk.
 _PATTERN = 4096
-_WARM_UP, _BATCHES = 4, 24
+_WARM_UP, _BATCHES = 8, 32
 _ON_A_MAP = [(33550, "d", 3, (10, 10, 0), True), (33922, "d", 6, (0, 0, 0, 5e5, 4e6, 0), True)]
 
 

@@ -32,16 +32,6 @@ class Cuts(NamedTuple):
     cells: np.ndarray
 
 
-def grid_of(raster: Raster | None, tiling: Tiling) -> tuple[int, int, int]:
-    if raster is None:
-        return 1, 1, 1
-    return (
-        max(1, raster.slices),
-        tiling.tiles_along(raster.size[1]),
-        tiling.tiles_along(raster.size[0]),
-    )
-
-
 @dataclass(frozen=True, kw_only=True)
 class CutFolder(ImageFolder):
     """`files`, `paths` and `image` are still by file. `len` and `sample` count the pieces."""
@@ -107,26 +97,25 @@ class CutFolder(ImageFolder):
 
     def _piece(self, owner: int, cell: int) -> Piece:
         cuts, tiling = self.cuts, self.tiling
-        raster = cuts.rasters[owner]
-        assert raster is not None
-        number, row, column = self._in_grid(owner, cell)
+        raster, (number, row, column) = self._locate(owner, cell)
         place = cuts.file_starts[owner] + (number if raster.kind == Kind.SERIES else 0)
         left, right = tiling.span(column, raster.size[0])
         top, bottom = tiling.span(row, raster.size[1])
         file = self.image(int(cuts.file_rows[place]))
         return Piece(file, raster, tiling, number, (left, top, right, bottom), self.query)
 
-    def _in_grid(self, owner: int, cell: int) -> tuple[int, int, int]:
-        _, rows, columns = grid_of(self.cuts.rasters[owner], self.tiling)
+    def _locate(self, owner: int, cell: int) -> tuple[Raster, tuple[int, int, int]]:
+        """The cell's raster, and its slice, row and column there."""
+        raster = self.cuts.rasters[owner]
+        assert raster is not None
+        _, rows, columns = raster.grid(self.tiling)
         rest, column = divmod(cell - int(self.cuts.cell_starts[owner]), columns)
-        return *divmod(rest, rows), column
+        return raster, (*divmod(rest, rows), column)
 
     def _neighbours(self, owner: int, cell: int) -> list[int]:
         """The cells that share an edge with it, or are the same tile of the next slice."""
-        raster, cells = self.cuts.rasters[owner], self.cuts.cells
-        assert raster is not None
-        _, rows, columns = grid_of(raster, self.tiling)
-        number, row, column = self._in_grid(owner, cell)
+        raster, (number, row, column) = self._locate(owner, cell)
+        cells, (_, rows, columns) = self.cuts.cells, raster.grid(self.tiling)
         axes = [(number % raster.depth, raster.depth, rows * columns)]
         axes += [(row, rows, columns), (column, columns, 1)]
         touching = [

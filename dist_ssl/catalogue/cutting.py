@@ -11,9 +11,9 @@ from dataclasses import fields
 
 import numpy as np
 
-from dist_ssl.catalogue.cut_folder import CutFolder, Cuts, grid_of
+from dist_ssl.catalogue.cut_folder import CutFolder, Cuts
 from dist_ssl.catalogue.folders import ImageFolder
-from dist_ssl.catalogue.pieces import File, Kind, Raster, Tiling
+from dist_ssl.catalogue.pieces import MOST_PIECES, File, Kind, Raster, Tiling
 from dist_ssl.catalogue.selection import Selection
 from dist_ssl.catalogue.survey import Found, of_stack, survey
 from dist_ssl.config.fields import is_url
@@ -107,7 +107,12 @@ def _entries(count: int, found: dict[int, Found], *, is_remote: bool) -> list[_E
 
 def _numbered(entries: list[_Entry], tiling: Tiling) -> Cuts:
     rasters, rows, blanks = zip(*entries, strict=True)
-    counts = [math.prod(grid_of(raster, tiling)) for raster in rasters]
+    counts = [math.prod(raster.grid(tiling)) if raster else 1 for raster in rasters]
+    if sum(counts) > MOST_PIECES:
+        raise UserError(
+            f"The data has {sum(counts):,} tiles, and the limit is {MOST_PIECES:,} for one source. "
+            "Raise data.tile, data.tile_stride or data.tile_level."
+        )
     cell_starts = _starts(counts)
     is_kept = np.ones(cell_starts[-1], bool)
     for start, blank in zip(cell_starts.tolist(), blanks, strict=False):

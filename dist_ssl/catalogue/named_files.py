@@ -1,6 +1,5 @@
 """Image files that are named one by one or by a pattern, on a disk or a server."""
 
-import glob
 import os
 import zlib
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ import numpy as np
 
 from dist_ssl.catalogue import masks, tables
 from dist_ssl.catalogue.dataset import shared_length
-from dist_ssl.catalogue.folders import ImageFolder, list_files
+from dist_ssl.catalogue.folders import ImageFolder
 from dist_ssl.catalogue.selection import Selection
 from dist_ssl.config.fields import is_url
 from dist_ssl.errors import UserError
@@ -26,23 +25,16 @@ def listed(
     """As a folder: the one that holds all the `files` that `source` names."""
     locations = sorted(map(without_query, files))
     start = shared_length(locations)
-    root, paths = (
-        locations[0][:start].removesuffix("/") or "/",
-        [name[start:] for name in locations],
-    )
+    root, paths = os.path.dirname(locations[0][:start]), [name[start:] for name in locations]
     images = tables.of_files(root, paths, [], selection)
-    is_one_file = not glob.has_magic(without_query(source)) and len(paths) == 1
-    if is_one_file and selection.takes_file(selection.mask_field or ""):
-        images = images.with_masks([str(selection.mask_field)])
-    elif not images.masks and (folder := masks.folder_of_masks(f"{root}/", selection.mask_field)):
-        prefix = os.path.join(os.path.relpath(folder, root), "")
-        names = [prefix + name for name in list_files(folder, selection)[0]]
-        images = images.with_masks(masks.pair_up(paths, names, "", prefix).masks)
-    # The masks of the files that were not named are no strays.
-    images = replace(images, stray_masks=()) if not is_url(root) else images
     if not is_url(root):
+        if not images.masks and (folder := masks.folder_of_masks(f"{root}/", selection.mask_field)):
+            images = tables.with_masks_in(images, folder, selection)
+        # The masks of the files that were not named are no strays.
+        images = replace(images, stray_masks=())
         return images.with_captions_beside(selection.text_field) if selection.captions else images
-    images = _with_sizes(images, source[len(without_query(source)) :], storage)
+    # Each file is asked about, as the loader will: a listing may give other marks of its version.
+    images = _with_sizes(images, source[len(without_query(source)) :], Storage(storage.settings))
     if len(lost := np.flatnonzero(images.files[:, 0] < 0)):
         raise UserError(f"{root}/{images.paths[lost[0]]} is not there.")
     return images
@@ -58,8 +50,7 @@ def size_and_mark(url: str, storage: Storage) -> tuple[int, int]:
         raise UserError(f"{url} {fault}.") from None
     if size is None:
         raise UserError(f"{url} is on a server that does not give its size. Download it.")
-    # A listing and a request may add other fields after the size and the first mark.
-    return size, zlib.crc32("-".join((version or "").split("-")[:2]).encode())
+    return size, zlib.crc32((version or "").encode())
 
 
 def _with_sizes(images: ImageFolder, query: str, storage: Storage) -> ImageFolder:

@@ -83,13 +83,16 @@ class PieceReader:
         if piece.file.mask is None:
             return None
         file, raster = self._checked(piece.file.mask, piece.query), piece.raster
-        if piece.file.mask.path.lower().endswith(nifti.ENDINGS):
-            return self._mask_in_volume(piece, file)
+        name = piece.file.mask.path.lower()
+        try:
+            if name.endswith(nifti.ENDINGS):
+                return self._mask_in_volume(piece, file)
+            if name.endswith(tiff.ENDINGS) and raster.kind in (Kind.SCENE, Kind.VOLUME):
+                return self._mask_in_scene(piece, file)
+        except BadImage as reason:
+            raise BadImage(f"its mask cannot be read ({reason})") from None
         if piece.is_whole_file:
             return read_mask(self._content(file))
-        is_tiff = piece.file.mask.path.lower().endswith(tiff.ENDINGS)
-        if is_tiff and raster.kind in (Kind.SCENE, Kind.VOLUME):
-            return self._mask_in_scene(piece, file)
         mask = self._masks.get_or_make(file, lambda: read_mask(self._content(file)))
         codes = upright(mask.codes, raster.orientation if raster.kind == Kind.SERIES else 1)
         slices = raster.slices if raster.kind == Kind.SERIES else 1

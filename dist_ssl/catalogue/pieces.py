@@ -11,6 +11,9 @@ from dist_ssl.config.schema import Data
 from dist_ssl.decoding.images import Box
 from dist_ssl.errors import UserError
 
+# Of one folder or table. Each takes some bytes in every rank.
+MOST_PIECES = 500_000_000
+
 
 class Tiling(NamedTuple):
     """The settings that cut a scene. With no `side`, an image or a slice stays whole."""
@@ -81,6 +84,11 @@ class Raster(NamedTuple):
     # For a series, as in `Stack`.
     orientation: int = 1
     steps: tuple[float, ...] | None = None
+
+    def grid(self, tiling: Tiling) -> tuple[int, int, int]:
+        """How many slices, rows of tiles and columns of tiles it has."""
+        columns, rows = map(tiling.tiles_along, self.size)
+        return max(1, self.slices), rows, columns
 
     @classmethod
     def from_json(cls, saved: list) -> Self:

@@ -152,7 +152,7 @@ class Lister:
         if is_url(folder):
             # A web server's pages may link to each other without end.
             files = names if is_http(folder) else self.storage.glob(f"{folder}/**")
-            if scenes := list(filter(self._takes, files)):
+            if (scenes := list(filter(self._takes, files))) and not _shard_files(files):
                 return self._named(location, scenes)
             raise UserError(f"{location} holds no shards. Name them with a pattern or a manifest.")
         images = folder_of_images(folder, self.selection, self.label_field, self.one_split)

@@ -1,6 +1,7 @@
 """What the headers of some files say: which are scenes or volumes, and which tiles are blank."""
 
 import hashlib
+import math
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -11,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dist_ssl.catalogue.pieces import File, Kind, Raster, Tiling
+from dist_ssl.catalogue.pieces import MOST_PIECES, File, Kind, Raster, Tiling
 from dist_ssl.config.fields import is_url
 from dist_ssl.console import progress
 from dist_ssl.decoding import dicom, dicom_series, nifti, tiff
@@ -137,13 +138,13 @@ class _Surveyor:
         transform = as_row(scene.map_place and scene.map_place.transform())
         slices = scene.slices if scene.slices > 1 else 0
         raster = Raster(Kind.SCENE, scene.size, _group(ranges), slices, scene.depth, transform)
-        (lefts, rights), (tops, bottoms) = map(tiling.spans, scene.size)
-        if tiling.keeps_blank or len(lefts) * len(tops) == 1:
+        shape, key = raster.grid(tiling), ("blank", file, raster.group, tiling)
+        if tiling.keeps_blank or shape[1:] == (1, 1) or math.prod(shape) > MOST_PIECES:
             return Found(raster)
-        shape, key = (scene.slices, len(tops), len(lefts)), ("blank", file, raster.group, tiling)
         if known := user_cache.recall(*key):
             blank = np.frombuffer(zlib.decompress(known), bool).reshape(shape)
         else:
+            (lefts, rights), (tops, bottoms) = map(tiling.spans, scene.size)
             tiles = Tiles(lefts, tops, rights, bottoms)
             blank = np.zeros(shape, bool)
             for number in range(scene.slices):

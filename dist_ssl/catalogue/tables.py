@@ -75,11 +75,15 @@ def of_files(root: str, paths: list[str], others: list[str], selection: Selectio
         images = ImageFolder.of(root, pairs.images, classes).beside([*others, *sorted(unused)])
         return images.with_masks(pairs.masks, pairs.strays)
     images = ImageFolder.of(root, paths).beside(others)
-    if folder := masks.folder_of_masks(root, selection.mask_field):
-        prefix = os.path.join(os.path.relpath(folder, root), "")
-        names = [prefix + name for name in list_files(folder, selection)[0]]
-        return images.with_masks(*masks.pair_up(paths, names, "", prefix)[1:])
-    return images
+    folder = masks.folder_of_masks(root, selection.mask_field)
+    return with_masks_in(images, folder, selection) if folder else images
+
+
+def with_masks_in(images: ImageFolder, folder: str, selection: Selection) -> ImageFolder:
+    paths = [images.paths[row] for row in range(len(images))]
+    prefix = os.path.join(os.path.relpath(folder, images.root), "")
+    names = [prefix + name for name in list_files(folder, selection)[0]]
+    return images.with_masks(*masks.pair_up(paths, names, "", prefix)[1:])
 
 
 def _listing(table: str, selection: Selection, label_field: str | None) -> Listing:

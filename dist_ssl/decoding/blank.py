@@ -13,6 +13,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 
+from dist_ssl.decoding.limits import BadImage
 from dist_ssl.decoding.pictures import Box
 from dist_ssl.decoding.scene import Scene
 from dist_ssl.decoding.stored import UINT8, UPRIGHT
@@ -67,9 +68,16 @@ class _Look:
     windows: Windows
     number: int
     # A box to the `(H, W)` mask of its pixels that show something.
-    content: Callable[[Box], np.ndarray]
+    find_content: Callable[[Box], np.ndarray]
     # A tile with no more than this share of them is blank.
     least_share: float = 0.0
+
+    def content(self, box: Box) -> np.ndarray:
+        """What is damaged is not blank. Its tiles are named as bad when they are read."""
+        try:
+            return self.find_content(box)
+        except BadImage:
+            return np.ones((box[3] - box[1], box[2] - box[0]), bool)
 
 
 def blank_tiles(

@@ -30,6 +30,7 @@ class Nifti:
         import nibabel  # Late, so that workers on photos start without it.
 
         with without_log("nibabel.global"), faults_as_bad_image("its NIfTI header is damaged"):
+            file.seek(0)
             is_packed = file.read(2) == _GZIP
             file.seek(0)
             stream: Any = gzip.GzipFile(fileobj=file) if is_packed else file

@@ -1,11 +1,13 @@
 """An image as a shard holds it: its own bytes, or a smaller image with all its bands and bits."""
 
 import io
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from dist_ssl.decoding import tiff_tags
+from dist_ssl.decoding.appearance import image_of
 from dist_ssl.decoding.bands import is_transparency
 from dist_ssl.decoding.images import Photo
 from dist_ssl.decoding.markers import far_values
@@ -50,14 +52,16 @@ def packed(content: bytes, max_side: int | None) -> tuple[str, bytes]:
 
 
 def encoded(photo: Photo) -> bytes:
-    """A file that holds a tile or a slice without loss: a PNG for a photo, and else a TIFF."""
-    stored, values, buffer = photo.stored, photo.values(), io.BytesIO()
-    is_photo = stored.plain and not stored.maybe_alpha and stored.no_data is None
-    if is_photo and stored.span in (None, (0, 255)):
-        image = Image.fromarray(values if stored.channels > 1 else values[..., 0])
-        image.save(buffer, "PNG", compress_level=1, icc_profile=photo.profile)
-    else:
-        _write_tiff(buffer, values, stored, photo.profile, compression="zlib")
+    """A TIFF file that holds a tile or a slice without loss. PNG takes twice as long to decode."""
+    buffer, stored, values = io.BytesIO(), photo.stored, photo.values()
+    # A reader takes 8 bits as they are, so a narrower window or depth is applied now.
+    if stored.plain and stored.span not in (None, (0, 255)):
+        values, stored = (
+            np.atleast_3d(np.asarray(image_of(values, stored, None))),
+            stored._replace(span=(0, 255)),
+        )
+    packing = {"compression": "zlib", "predictor": stored.dtype.kind != "f"}
+    _write_tiff(buffer, values, stored, photo.profile, **packing)
     return buffer.getvalue()
 
 
@@ -138,11 +142,7 @@ def _area_means(rows: np.ndarray, count: int) -> np.ndarray:
 
 
 def _write_tiff(
-    file: io.BytesIO,
-    values: np.ndarray,
-    stored: Stored,
-    profile: bytes | None,
-    compression: str | None = None,
+    file: io.BytesIO, values: np.ndarray, stored: Stored, profile: bytes | None, **packing: Any
 ) -> None:
     from tifffile import imwrite
 
@@ -160,6 +160,6 @@ def _write_tiff(
         extratags=no_data,
         description=tiff_tags.description_of(stored),
         metadata=None,
-        compression=compression,
         maxworkers=1,
+        **packing,
     )

@@ -19,6 +19,7 @@ STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 ORIENTATION, _XMP, PROFILE = 274, 700, 34675
 # None, fax, LZW, JPEG, deflate, PackBits, LZMA and Zstandard. Of others, libtiff complains aloud.
 _PILLOWS_COMPRESSIONS = (1, 2, 3, 4, 5, 6, 7, 8, 32773, 32946, 34925, 50000)
+_NONE_OR_DEFLATE = (1, 8)
 
 
 class Tiff:
@@ -138,7 +139,7 @@ class _Bands:
             and not self.stored.maybe_alpha
             and page.photometric in (GREY, RGB)
             and page.bitspersample == 8
-            and page.compression == 1
+            and page.compression in _NONE_OR_DEFLATE
             and not any(tag in page.tags for tag in (ORIENTATION, _XMP, PROFILE))
         )
 

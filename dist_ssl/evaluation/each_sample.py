@@ -99,6 +99,7 @@ def write_each_sample(
         found = world.on_first(lambda: folder.claim(held), stop_after=None)
         before.update(found or {})
         if isinstance(data, Dataset):
+            refuse_idle(overrides, ["data.tile"] if config.data.tile else [])
             return {"DATA": data}
         search = Search(data, config.data, known(), label_field=config.eval.label_field)
         search.digests_labels = before.get("version", VERSION) > 2

@@ -7,7 +7,6 @@ import numpy as np
 import tifffile
 from PIL import Image
 
-from dist_ssl.catalogue.cut_folder import grid_of
 from dist_ssl.catalogue.dataset import Dataset
 from dist_ssl.catalogue.piece_reader import PieceReader
 from dist_ssl.catalogue.shard_store import ShardStore
@@ -94,7 +93,7 @@ def _drawn(
     mosaic: Mosaic, rows: Iterator[Row], colours_of: Callable[[np.ndarray], np.ndarray]
 ) -> np.ndarray:
     """`(rows, columns, 4)` uint8, clear where a tile was left out."""
-    colours = np.zeros((*grid_of(mosaic.raster, mosaic.tiling)[1:], 4), np.uint8)
+    colours = np.zeros((*mosaic.raster.grid(mosaic.tiling)[1:], 4), np.uint8)
     for row in rows:
         place = mosaic.tiling.number_at(row["y"]), mosaic.tiling.number_at(row["x"])
         colours[place] = *colours_of(np.array(row["embedding"])), 255

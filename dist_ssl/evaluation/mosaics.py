@@ -8,7 +8,7 @@ from itertools import groupby
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from dist_ssl.catalogue.cut_folder import CutFolder, grid_of
+from dist_ssl.catalogue.cut_folder import CutFolder
 from dist_ssl.catalogue.dataset import Dataset
 from dist_ssl.catalogue.piece_reader import PieceReader
 from dist_ssl.catalogue.pieces import File, Kind, Raster, Tiling
@@ -86,8 +86,7 @@ def _of_folder(folder: CutFolder) -> Iterator[tuple[str, Mosaic, list[str]]]:
     """Each with its name, and the paths of its files. A series with a folder takes its name."""
     in_folders = Counter(os.path.dirname(folder.paths[row]) for row in range(len(folder.files)))
     for owner, raster in enumerate(folder.cuts.rasters):
-        is_whole = grid_of(raster, folder.tiling) == (1, 1, 1)
-        if raster is None or (is_whole and raster.kind == Kind.IMAGE):
+        if raster is None or (raster.kind, raster.grid(folder.tiling)) == (Kind.IMAGE, (1, 1, 1)):
             continue
         files = sorted(folder.files_of(owner))
         name, parent = files[0].key.removesuffix(".ome"), os.path.dirname(files[0].path)

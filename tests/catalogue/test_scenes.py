@@ -177,7 +177,7 @@ def test_a_file_past_the_limit_names_the_setting(tmp_path, monkeypatch):
 
 def test_damaged_and_changed_scenes(tmp_path):
     whole = noise((96, 96, 3))
-    good = write_scene(tmp_path / "good.tif", whole, **LAYOUTS["packed-tiles"])
+    good = write_scene(tmp_path / "good.tif", whole, nodata=0, **LAYOUTS["packed-tiles"])
     content = bytearray(good.read_bytes())
     (tmp_path / "cut.tif").write_bytes(content[:-2000])
     start = tifffile.TiffFile(good).pages.first.dataoffsets[0]
@@ -229,13 +229,8 @@ def test_masks_are_cut_with_their_scenes(masked):
         classes = file.read(1)
     Image.fromarray(classes).save(masked / "masks/4.png")
     (masked / "masks/4.tif").unlink()
-    named = {"mask_field": "../masks/4.png"}
-    for source, data in [
-        (masked, {}),
-        (masked / "images/[12].tif", {}),
-        (masked / "images/4.tif", named),
-    ]:
-        for piece in scenes.pieces(source, tile=40, **data):
+    for source in (masked, masked / "images/[12].tif", masked / "images/4.tif"):
+        for piece in scenes.pieces(source, tile=40):
             assert (reader.mask(piece).codes == reader.photo(piece).values()[..., 0] % 3).all()
     halved = scenes.pieces(masked, tile=32, tile_level=1)[-1]
     assert (reader.mask(halved).codes == classes[1::2, 33::2]).all()
@@ -248,6 +243,17 @@ def test_masks_are_cut_with_their_scenes(masked):
         reader.mask(pieces[0])
     with pytest.raises(OtherFormat, match="96 x 64 px and its mask 1 of 60 x 64"):
         reader.mask(pieces[1])
+
+
+def test_scenes_volumes_and_masks_in_a_bucket(masked, s3):
+    scenes.write_volume(masked / "images/head.nii.gz", voxels := noise((20, 20, 3)))
+    scenes.write_volume(masked / "masks/head.nii.gz", voxels % 3)
+    scenes.write_series(masked / "images/series", noise((3, 20, 20), "i2"))
+    s3.upload(masked, "set")
+    local, remote = (catalogue.dataset(place, tile=64) for place in (masked, "s3://bucket/set"))
+    assert remote.shards[0].digest == local.shards[0].digest
+    np.testing.assert_equal(scenes.as_read(remote), scenes.as_read(local))
+    assert len(catalogue.dataset("s3://bucket/set/images/*.tif", tile=64)) == 10
 
 
 def test_batches_mix_scenes_and_a_held_out_set_splits_none(masked):

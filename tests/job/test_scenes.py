@@ -90,7 +90,7 @@ def test_a_volumes_mask_lies_on_its_voxels(segmenter, tmp_path):
     stored = nibabel.Nifti1Image(voxels, np.eye(4)).as_reoriented(axcodes2ornt("SLP"))
     stored.header["descrip"] = b"Doe^Jane"
     (tmp_path / "set").mkdir()
-    nibabel.save(stored, tmp_path / "set/a.nii")
+    nibabel.save(stored, tmp_path / "set/a.nii.gz")
     write_series(tmp_path / "set/b", slices)
     write_series(tmp_path / "set/gap", slices[[0, 1, 3, 4]], "1.2.4", heights=[0, 3, 9, 12])
     tifffile.imwrite(tmp_path / "set/c.tif", slices, metadata={"axes": "ZYX"})
