@@ -135,7 +135,7 @@ class CutFolder(ImageFolder):
             return b""
         chosen = np.unique(np.linspace(numbers[0], numbers[-1], _PROBES).round().astype(int))
         pieces = (self._piece(owner, cell) for cell in self.cuts.cells[chosen].tolist())
-        probes = pickle.dumps([(piece.file[:4], piece.slice, piece.box) for piece in pieces])
+        probes = pickle.dumps([(piece.file, piece.slice, piece.box) for piece in pieces])
         if len(self._probes) < _PROBES_KEPT:
             self._probes[owner] = probes
         return probes

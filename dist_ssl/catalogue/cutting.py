@@ -52,7 +52,9 @@ def cut(
         found = dict(zip(rows, survey(files, tiling, storage), strict=True))
         _refuse_uncut_scenes(images, found)
         cuts = _numbered(_entries(len(images.files), found, is_remote=is_remote), tiling)
-        user_cache.remember(_to_bytes(cuts), *key)
+        # A file's date does not change when it is made readable.
+        if not any(each.is_unreadable for each in found.values()):
+            user_cache.remember(_to_bytes(cuts), *key)
     if not len(cuts.cells):
         raise UserError(
             f"All {cuts.cell_starts[-1]:,} tiles of the scenes in {images.root} are blank: they "
@@ -80,12 +82,11 @@ def _refuse_uncut_scenes(images: ImageFolder, found: dict[int, Found]) -> None:
 def _entries(count: int, found: dict[int, Found], *, is_remote: bool) -> list[_Entry]:
     """In the order of their first files."""
     series: dict[tuple, list[int]] = defaultdict(list)
-    for row, (_, _, header, _) in found.items():
-        if header and header.series and header.is_slice:
+    for row, each in found.items():
+        if (header := each.header) and header.series and header.is_slice:
             # A scout, or a second direction of slices, is a volume of its own.
-            series[
-                header.series, header.size, tuple(round(cosine, 2) for cosine in header.axes)
-            ].append(row)
+            direction = tuple(round(cosine, 2) for cosine in header.axes)
+            series[header.series, header.size, direction].append(row)
     entries: dict[int, _Entry] = {}
     taken = set()
     for rows in series.values():
@@ -95,13 +96,10 @@ def _entries(count: int, found: dict[int, Found], *, is_remote: bool) -> list[_E
             entries[rows[0]] = of_stack(Kind.SERIES, stack, first.group), ordered, None
             taken.update(rows)
     for row in set(range(count)) - taken:
-        raster, blank, _, _ = found.get(row, Found())
-        # Only pieces are read from a server.
-        entries[row] = (
-            raster or (Raster(Kind.IMAGE, (0, 0), row) if is_remote else None),
-            [row],
-            blank,
-        )
+        each = found.get(row, Found())
+        # Only pieces are read from a server, so there a whole image is one too.
+        whole = Raster(Kind.IMAGE, (0, 0), group=row) if is_remote else None
+        entries[row] = each.raster or whole, [row], each.blank
     return [entries[row] for row in sorted(entries)]
 
 

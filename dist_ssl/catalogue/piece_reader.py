@@ -71,7 +71,8 @@ class PieceReader:
         key = (hash(piece.probes), *no_data)
         if key not in self._levels:
             probes = pickle.loads(piece.probes)
-            name = ("levels", probes, piece.tiling.level, list(no_data))
+            places = [(File.of(file, ""), number, box) for file, number, box in probes]
+            name = ("levels", places, piece.tiling.level, list(no_data))
             if not (known := user_cache.recall(*name)):
                 known = json.dumps(self._find_levels(piece, probes, no_data)).encode()
                 user_cache.remember(known, *name)
@@ -84,10 +85,15 @@ class PieceReader:
             return None
         file, raster = self._checked(piece.file.mask, piece.query), piece.raster
         name = piece.file.mask.path.lower()
+        if raster.kind == Kind.VOLUME and not name.endswith(nifti.ENDINGS):
+            raise OtherFormat(
+                "has a mask that does not say which way it lies in the patient. Save the mask as "
+                "NIfTI, with its volume's affine."
+            )
         try:
             if name.endswith(nifti.ENDINGS):
                 return self._mask_in_volume(piece, file)
-            if name.endswith(tiff.ENDINGS) and raster.kind in (Kind.SCENE, Kind.VOLUME):
+            if name.endswith(tiff.ENDINGS) and raster.kind == Kind.SCENE:
                 return self._mask_in_scene(piece, file)
         except BadImage as reason:
             raise BadImage(f"its mask cannot be read ({reason})") from None
@@ -144,9 +150,7 @@ class PieceReader:
     def _find_levels(self, piece: Piece, probes: list[tuple], no_data: Sequence[float]) -> Levels:
         parts = []
         for file, number, box in probes:
-            probe = piece._replace(
-                file=FileSample._make([*file, None, None, (), None]), slice=number, box=box
-            )
+            probe = piece._replace(file=file, slice=number, box=box)
             try:
                 photo = self.photo(probe)
                 values = photo.values()

@@ -36,12 +36,13 @@ class Found(NamedTuple):
     """Of one file. One that is a single image and is not cut has no `raster`."""
 
     raster: Raster | None = None
-    # (slices, rows, columns) bool, if any tile is blank.
+    # (slices, rows, columns) bool, if blank tiles were looked for.
     blank: np.ndarray | None = None
     # Of a DICOM file with one frame, which may be a slice of a series.
     header: dicom_series.Header | None = None
     # Why it needs `data.tile`, if it does.
     too_large: str | None = None
+    is_unreadable: bool = False
 
 
 def survey(files: Sequence[File], tiling: Tiling, storage: Storage) -> Iterator[Found]:
@@ -62,11 +63,11 @@ def survey(files: Sequence[File], tiling: Tiling, storage: Storage) -> Iterator[
             yield found
 
 
-def group_of(content: bytes) -> int:
+def _digest(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8], "little", signed=True)
 
 
-def as_row(matrix: np.ndarray | None) -> tuple[float, ...] | None:
+def _as_row(matrix: np.ndarray | None) -> tuple[float, ...] | None:
     return None if matrix is None else tuple(matrix.ravel().tolist())
 
 
@@ -83,8 +84,8 @@ class _Surveyor:
     def _survey(self, file: File) -> Found:
         """A damaged file stays one sample, which says what is wrong with it when it is read."""
         ranges = Ranges(file.location, file.size, self.storage)
-        if file.size <= 0 or not ranges.is_readable():
-            return Found()
+        if not ranges.is_readable():
+            return Found(is_unreadable=True)
         start = bytes(ranges.read_one(0, dicom.START_BYTES))
         is_nifti = file.location.partition("?")[0].lower().endswith(nifti.ENDINGS)
         try:
@@ -116,12 +117,10 @@ class _Surveyor:
         self._check_level()
         with ranges.open() as stream:
             header = dicom_series.read_header(stream, ranges.size)
-        group = group_of(header.series.encode()) if header.series else _group(ranges)
+        group = _digest(header.series.encode()) if header.series else _group(ranges)
         if len(header.positions) == 1:
-            is_placed = header.series or self.tiling.side
-            return Found(
-                Raster(Kind.IMAGE, header.size, group) if is_placed else None, None, header
-            )
+            raster = Raster(Kind.IMAGE, header.size, group)
+            return Found(raster if header.series or self.tiling.side else None, header=header)
         return Found(of_stack(Kind.VOLUME, dicom_series.arrange([header]), group))
 
     def _of_tiff(self, ranges: Ranges, file: File) -> Found:
@@ -135,7 +134,7 @@ class _Surveyor:
                 return Found(too_large=too_large)
             if scene.slices == 1:
                 return Found()
-        transform = as_row(scene.map_place and scene.map_place.transform())
+        transform = _as_row(scene.map_place and scene.map_place.transform())
         slices = scene.slices if scene.slices > 1 else 0
         raster = Raster(Kind.SCENE, scene.size, _group(ranges), slices, scene.depth, transform)
         shape, key = raster.grid(tiling), ("blank", file, raster.group, tiling)
@@ -159,14 +158,14 @@ class _Surveyor:
 
 def of_stack(kind: Kind, stack: dicom_series.Stack, group: int) -> Raster:
     steps = None if stack.steps is None else tuple(stack.steps)
-    affine, slices = as_row(stack.affine), len(stack.order)
+    affine, slices = _as_row(stack.affine), len(stack.order)
     return Raster(kind, stack.size, group, slices, stack.depth, affine, stack.orientation, steps)
 
 
 def _of_nifti(ranges: Ranges) -> Found:
     with ranges.open() as stream:
         volume = nifti.Nifti(stream)
-    group, affine = _group(ranges), as_row(volume.affine)
+    group, affine = _group(ranges), _as_row(volume.affine)
     return Found(Raster(Kind.VOLUME, volume.size, group, volume.slices, volume.depth, affine))
 
 
@@ -184,4 +183,4 @@ def _group(ranges: Ranges) -> int:
     """By its content, so that a copy goes where the file does."""
     starts = np.linspace(0, max(0, ranges.size - _PROBE_BYTES), _PROBES).astype(np.int64)
     parts = ranges.read(starts, np.full(_PROBES, _PROBE_BYTES))
-    return group_of(b"".join([str(ranges.size).encode(), *parts]))
+    return _digest(b"".join([str(ranges.size).encode(), *parts]))

@@ -1,5 +1,6 @@
 """What makes an image a bad one, whatever its format."""
 
+import errno
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -57,6 +58,9 @@ def faults_as_bad_image(reason: str | None = None) -> Iterator[None]:
     except Exception as error:  # Decoders raise many kinds.
         if "out of memory" in str(error):
             raise MemoryError from None
+        # A disk's fault says nothing of the image. A seek before the start of the file does.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise
         too_large = isinstance(error, Image.DecompressionBombError)
         raise BadImage(str(error) if too_large or not reason else reason) from None
 

@@ -64,25 +64,23 @@ class Scene:
             parts, axes, shape = find_pages(opened)
             first = parts[0].keyframe
             levels = getattr(parts[0], "levels", parts) if len(parts) == 1 else parts[:1]
-            # The upright width and height of each level.
             self.orientation = first.tags.valueof(tiff.ORIENTATION, 1)
             sizes = [(each.keyframe.imagewidth, each.keyframe.imagelength) for each in levels]
+            # The upright width and height of each level.
             self.sizes = [upright_size(size, self.orientation) for size in sizes]
             if level < len(levels):
-                self._open_level(file, opened, parts, levels[level], axes, shape, decoded)
+                self.size, page = self.sizes[level], levels[level].keyframe
+                pages, self.depth = _arranged_pages(axes, shape, first)
+                own = parts if len(parts) > 1 else [levels[level]]
+                offsets, lengths = _segments_of(own, pages.size)
+                self.windows = Windows(file, page, offsets[pages], lengths[pages], decoded)
+                self.mask = _windows_of_mask(file, find_mask(opened, page), decoded)
+                self._read_tags(first)
         if level >= len(levels):
             raise OtherFormat(
                 f"has no level {level} (data.tile_level). Its levels, from 0, are "
                 f"{', '.join(f'{width:,} x {height:,}' for width, height in self.sizes)} px."
             )
-        self.size, self.stored = self.sizes[level], self._meaning.stored
-        # Slide viewers and the models of that field leave a scanner's profile out.
-        self.is_slide = first.is_svs
-        self._profile = None if self.is_slide else first.tags.valueof(tiff.PROFILE)
-        self.map_place = None
-        if (place := MapPlace.of(first)) and self.orientation not in UPRIGHT:
-            (width, height), (full_width, full_height) = self.size, self.sizes[0]
-            self.map_place = place.resampled((full_width / width, full_height / height))
 
     @property
     def slices(self) -> int:
@@ -124,31 +122,28 @@ class Scene:
             top, bottom = height - bottom, height - top
         return (top, left, bottom, right) if is_swapped else (left, top, right, bottom)
 
-    def _open_level(
-        self,
-        file: Ranges,
-        opened: Any,
-        parts: list[Any],
-        level: Any,
-        axes: str,
-        shape: tuple[int, ...],
-        decoded: Recent[np.ndarray],
-    ) -> None:
-        first, page = parts[0].keyframe, level.keyframe
-        pages, self.depth = _arranged_pages(axes, shape, first)
-        offsets, lengths = _segments_of(parts if len(parts) > 1 else [level], pages.size)
-        self.windows = Windows(file, page, offsets[pages], lengths[pages], decoded)
-        self.mask = None
-        if (mask := find_mask(opened, page)) is not None:
-            offsets, lengths = _segments_of([mask], 1)
-            self.mask = Windows(file, mask, offsets[None], lengths[None], decoded)
-        check_values((1, 1), self.windows.channels, page.dtype)
-        self._meaning = Meaning(
-            first, self.windows.channels, is_first=True, has_mask=self.mask is not None
-        )
+    def _read_tags(self, first: Any) -> None:
+        """Those of the full size speak for every level."""
+        channels = self.windows.channels
+        check_values((1, 1), channels, first.dtype)
+        self._meaning = Meaning(first, channels, is_first=True, has_mask=self.mask is not None)
         is_decoded_to_rgb = first.photometric == YCBCR and first.compression != 1
         if not (self._meaning.holds_levels or is_decoded_to_rgb):
             raise NoWindows("its colours are not grey, RGB or a palette")
+        self.stored, self.is_slide = self._meaning.stored, first.is_svs
+        # Slide viewers and the models of that field leave a scanner's profile out.
+        self._profile = None if self.is_slide else first.tags.valueof(tiff.PROFILE)
+        self.map_place = None
+        if (place := MapPlace.of(first)) and self.orientation not in UPRIGHT:
+            (width, height), (full_width, full_height) = self.size, self.sizes[0]
+            self.map_place = place.resampled((full_width / width, full_height / height))
+
+
+def _windows_of_mask(file: Ranges, page: Any, decoded: Recent[np.ndarray]) -> Windows | None:
+    if page is None:
+        return None
+    offsets, lengths = _segments_of([page], 1)
+    return Windows(file, page, offsets[None], lengths[None], decoded)
 
 
 def _arranged_pages(axes: str, shape: tuple[int, ...], page: Any) -> tuple[np.ndarray, int]:

@@ -27,6 +27,8 @@ class Meaning:
         self.has_display_table = kind == PALETTE and not former and (page.is_imagej or page.is_ome)
         has_table = kind == PALETTE and channels == 1 and page.dtype.itemsize == 1
         self.has_palette = has_table and not self.has_display_table
+        # tifffile reads long tags only when they are asked for, which threads must not do at once.
+        self._palette = page.colormap if self.has_palette else None
         self._calibration = None if former or has_table else tiff_tags.calibration(page, channels)
         self.stored = self._as_stored(channels, is_first=is_first)
         self.uses_mask = has_mask and not self.stored.plain
@@ -37,8 +39,8 @@ class Meaning:
     def values(self, raw: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
         """`raw` is `(H, W, C)`, and is overwritten. `mask` is `(H, W)`, and 0 for no data."""
         page, values = self._page, raw
-        if self.has_palette:
-            values = page.colormap.T[raw[..., 0].astype(np.uint8)]
+        if self._palette is not None:
+            values = self._palette.T[raw[..., 0].astype(np.uint8)]
         elif self._calibration is not None:
             values = self._calibrated(raw, *self._calibration)
         elif page.photometric == WHITE_IS_ZERO:

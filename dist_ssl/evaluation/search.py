@@ -1,6 +1,7 @@
 """`search`: exact, by cosine, in one pass over an `embed` folder for each query."""
 
 import copy
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -39,7 +40,12 @@ class Image(NamedTuple):
     key: str
 
     def __str__(self) -> str:
-        return (self.path or f"{self.key} in {self.shard}").replace("\n", "\\n")
+        name = self.path or f"{self.key} in {self.shard}"
+        # A tile's or a slice's key adds its place to its file's name.
+        stem = os.path.splitext(name.removesuffix(".gz"))[0]
+        if self.path and self.key.startswith(f"{stem}_"):
+            name += f" ({self.key[len(stem) + 1 :]})"
+        return name.replace("\n", "\\n")
 
 
 class Match(NamedTuple):

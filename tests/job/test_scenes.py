@@ -123,6 +123,8 @@ def test_features_and_their_map(segmenter, tmp_path):
             for features in (row["embedding"], other["embedding"]):
                 np.testing.assert_allclose(features, model(tile[None])[0].detach(), atol=1e-5)
             assert file.xy(row["y"] // 48, row["x"] // 48) == (other["map_x"], other["map_y"])
+    (nearest,) = dist_ssl.search(segmenter, tmp_path / "out", image=values[48:, 96:], top=1)
+    assert str(nearest.image) == "scene.tif (x96_y48)"
     assert colours[..., 3].tolist() == [[255, 255, 0], [255, 255, 255]]
     assert (colours[0, 0] == colours[1, 0]).all() and (colours[0, 0] != colours[0, 1]).any()
     with pytest.raises(dist_ssl.UserError, match=r"eval\.maps would have no effect"):
@@ -162,7 +164,8 @@ def test_a_run_on_neighbours_is_the_same_on_any_layout_and_after_a_kill(tmp_path
     ]
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     dist_ssl.train(TINY, [f"run_dir={whole}", f"data.train={tmp_path / 'set'}", *own])
-    with runs.train(broken, tmp_path / "set", *own, "data.workers=1") as job:
+    pause = ["data.workers=1", "train.stop_at_step=9"]  # So it cannot end before the kill.
+    with runs.train(broken, tmp_path / "set", *own, *pause) as job:
         wait_for_step(broken, 3)
         job.kill()
     (tmp_path / "set").rename(tmp_path / "moved")
