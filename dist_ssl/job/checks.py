@@ -22,6 +22,10 @@ def check_launch(config: Config, world: World, *, has_own_data: bool = False) ->
         both = "Give either dataset= or data.train, and not both."
         none = "data.train is not set. Add data.train=PATH: a folder of images or shards, or a URL."
         raise UserError(both if has_own_data else none).on_all_ranks()
+    if has_own_data and config.data.tile:
+        raise UserError(
+            "data.tile would have no effect: it cuts files, and not dataset=. Set it to null."
+        ).on_all_ranks()
     if config.log.tensorboard:
         world.on_first(check_tensorboard)
     if config.train.batch_size < world.size:
