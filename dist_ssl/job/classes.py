@@ -38,6 +38,7 @@ from dist_ssl.views.geometry import NoViews
 _LABELS_AT_ONCE = 1024
 _IMAGES_FOR_THE_PROBE = 16384
 _PROBES_BATCH = 32
+_MOST_DEVIATION = 2.0
 
 
 class Survey(NamedTuple):
@@ -151,12 +152,12 @@ def _fit_probe(
 
 
 def _softened(probe: nn.Linear, features: Tensor) -> nn.Linear:
-    """With the same answers, and logits that deviate by at most 1 between the classes.
+    """With the same answers, and logits whose deviation between the classes is bounded.
 
     A probe that is sure of the few images it knows would leave the backbone little to learn.
     """
     parts = features.split(_LABELS_AT_ONCE)
     deviation = torch.cat([probe(part.double()).std(1, correction=0) for part in parts]).mean()
     for weight in probe.parameters():
-        weight.div_(deviation.clamp(min=1))
+        weight.div_((deviation / _MOST_DEVIATION).clamp(min=1))
     return probe

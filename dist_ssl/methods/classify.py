@@ -1,6 +1,6 @@
 """Fine-tuning on the labels of whole images."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import Field
 from torch import nn
@@ -17,6 +17,9 @@ class Classify(Supervised):
     takes_labels = True
 
     class Settings(Supervised.Settings):
+        # With smaller crops, a small backbone ends below its probe on whole images.
+        views: ClassVar = Supervised.Settings.views | {"min_scale": 0.85}
+
         label_smoothing: Annotated[Share, Field(lt=1)] = 0.1
 
     def suit_classes(self, classes: Classes, backbone: nn.Module, spec: BackboneSpec) -> None:
