@@ -189,3 +189,9 @@ class Neighbours(NamedTuple):
 
     first: Piece
     others: list[Piece]
+
+    def pick(self, draws: list[float]) -> list[Piece]:
+        """The piece, and a partner if there is a second draw in [0, 1)."""
+        if len(draws) < 2 or not self.others:
+            return [self.first]
+        return [self.first, self.others[int(draws[1] * len(self.others))]]

@@ -67,13 +67,11 @@ class Mosaics:
             folder = self._dataset.folders.get(shard.url)
             if not isinstance(folder, CutFolder):
                 continue
-            for name, mosaic, paths in _of_folder(folder):
-                if len(self._dataset.shards) > 1:
-                    name = (
-                        f"{shard.name}/{name}"
-                        if len(folder.files) > 1
-                        else _beside(shard.name, name)
-                    )
+            # Several sources each get a folder, unless one is itself a file.
+            top = shard.name if len(self._dataset.shards) > 1 else ""
+            top = os.path.dirname(top) if top.endswith(folder.paths[0]) else top
+            for mosaic, paths in _of_folder(folder):
+                name = os.path.join(top, mosaic.name.lstrip("/"))
                 # As `a.tif` beside `A.svs`. Some disks take no notice of case.
                 taken[name.casefold()] += 1
                 name += f"~{count}" if (count := taken[name.casefold()]) > 1 else ""
@@ -82,8 +80,8 @@ class Mosaics:
         return found
 
 
-def _of_folder(folder: CutFolder) -> Iterator[tuple[str, Mosaic, list[str]]]:
-    """Each with its name, and the paths of its files. A series with a folder takes its name."""
+def _of_folder(folder: CutFolder) -> Iterator[tuple[Mosaic, list[str]]]:
+    """Each with the paths of its files. A series with a folder of its own takes that name."""
     in_folders = Counter(os.path.dirname(folder.paths[row]) for row in range(len(folder.files)))
     for owner, raster in enumerate(folder.cuts.rasters):
         if raster is None or (raster.kind, raster.grid(folder.tiling)) == (Kind.IMAGE, (1, 1, 1)):
@@ -93,11 +91,7 @@ def _of_folder(folder: CutFolder) -> Iterator[tuple[str, Mosaic, list[str]]]:
         if raster.kind == Kind.SERIES and in_folders[parent] == len(files):
             name = parent or os.path.basename(folder.root)
         mosaic = Mosaic(name, raster, folder.tiling, File.of(files[0], folder.query))
-        yield name, mosaic, [file.path for file in files]
-
-
-def _beside(shard_name: str, name: str) -> str:
-    return os.path.join(os.path.dirname(shard_name), name)
+        yield mosaic, [file.path for file in files]
 
 
 def inside_folder(name: str) -> str:

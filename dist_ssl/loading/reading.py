@@ -148,8 +148,7 @@ class Reader:
             if isinstance(it, Piece):
                 pieces[place] = [it]
             elif isinstance(it, Neighbours):
-                drawn = draws[place][1:] if it.others else []
-                pieces[place] = [it.first, *(it.others[int(n * len(it.others))] for n in drawn)]
+                pieces[place] = it.pick(draws[place])
             elif isinstance(it, TarSample):
                 by_shard[it.shard.url].append((place, it))
             elif isinstance(it, FileGroup):
