@@ -56,11 +56,12 @@ class Windows:
         """`(H, W, C)` of that slice, as the file holds them."""
         left, top, right, bottom = box
         values = np.empty((bottom - top, right - left, self.channels), self.page.dtype)
-        if self.is_raw:
+        across, down = self.segment
+        # Reading row by row pays where segments reach far beyond the box.
+        if self.is_raw and (across > right - left or down > bottom - top):
             for plane in range(self.offsets.shape[1]):
                 values[..., self._channels_of(plane)] = self._raw_rows(number, plane, box)
             return values
-        across, down = self.segment
         for (plane, row, column), segment in self._segments(number, box).items():
             x, y = column * across - left, row * down - top
             window = values[max(y, 0) : y + down, max(x, 0) : x + across, self._channels_of(plane)]
