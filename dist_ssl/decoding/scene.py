@@ -22,7 +22,13 @@ from dist_ssl.decoding.pictures import Box
 from dist_ssl.decoding.recent import Recent
 from dist_ssl.decoding.stored import UPRIGHT, Decoded, of_numbers, upright, upright_size
 from dist_ssl.decoding.tiff_meaning import YCBCR, Meaning
-from dist_ssl.decoding.tiff_pages import find_mask, find_pages, slice_axes
+from dist_ssl.decoding.tiff_pages import (
+    find_levels,
+    find_mask,
+    find_series,
+    is_one_page,
+    slice_axes,
+)
 from dist_ssl.decoding.tiff_windows import Windows
 from dist_ssl.storage.ranges import Ranges
 
@@ -50,7 +56,8 @@ def is_one_small_page(file: Ranges) -> bool:
     """Most TIFF files are, and this is the quick way to see it."""
     with opened_tiff(file) as opened:
         page = opened.pages.first
-        if opened.pages.is_multipage or page.is_imagej or "truncated" in page.description:
+        # tifffile stores three or four slices as the colours of one page.
+        if not is_one_page(opened) or (page.shaped[0] > 1 and '"axes"' in page.description):
             return False
         is_small = page.size <= MOST_PIXELS and max(page.nbytes, file.size) <= MOST_BYTES
         return is_small and not page.is_svs
@@ -61,19 +68,19 @@ class Scene:
 
     def __init__(self, file: Ranges, level: int, decoded: Recent[np.ndarray]) -> None:
         with opened_tiff(file) as opened:
-            parts, axes, shape = find_pages(opened)
+            parts, axes, shape = find_series(opened)
             first = parts[0].keyframe
-            levels = getattr(parts[0], "levels", parts) if len(parts) == 1 else parts[:1]
+            levels = find_levels(opened, parts[0]) if len(parts) == 1 else parts[:1]
             self.orientation = first.tags.valueof(tiff.ORIENTATION, 1)
             sizes = [(each.keyframe.imagewidth, each.keyframe.imagelength) for each in levels]
             # The upright width and height of each level.
             self.sizes = [upright_size(size, self.orientation) for size in sizes]
             if level < len(levels):
                 self.size, page = self.sizes[level], levels[level].keyframe
-                pages, self.depth = _arranged_pages(axes, shape, first)
+                planes, self.depth = _arranged_planes(axes, shape, first)
                 own = parts if len(parts) > 1 else [levels[level]]
-                offsets, lengths = _segments_of(own, pages.size)
-                self.windows = Windows(file, page, offsets[pages], lengths[pages], decoded)
+                offsets, lengths = _segments_of(own, planes.size)
+                self.windows = Windows(file, page, offsets[planes], lengths[planes], decoded)
                 self.mask = _windows_of_mask(file, find_mask(opened, page), decoded)
                 self._read_tags(first)
         if level >= len(levels):
@@ -146,12 +153,13 @@ def _windows_of_mask(file: Ranges, page: Any, decoded: Recent[np.ndarray]) -> Wi
     return Windows(file, page, offsets[None], lengths[None], decoded)
 
 
-def _arranged_pages(axes: str, shape: tuple[int, ...], page: Any) -> tuple[np.ndarray, int]:
-    """The pages' numbers as `(slices, pages of a slice)`, and the slices to one time or place."""
+def _arranged_planes(axes: str, shape: tuple[int, ...], page: Any) -> tuple[np.ndarray, int]:
+    """The planes' numbers as `(slices, planes of a slice)`, and the slices to one time or place."""
+    of_a_plane = page.shape[page.axes.index("Y") :]
     stacked = slice_axes(axes, shape)
     places = [place for place, axis in enumerate(axes) if shape[place] > 1 or axis in "YX"]
-    outer, inner = places[: -len(page.shape)], places[-len(page.shape) :]
-    fits = tuple(shape[place] for place in inner) == page.shape and page.imagedepth == 1
+    outer, inner = places[: -len(of_a_plane)], places[-len(of_a_plane) :]
+    fits = tuple(shape[place] for place in inner) == of_a_plane and page.imagedepth == 1
     if not fits or set(inner) & set(stacked) or any(axes[place] in "YX" for place in outer):
         raise NoWindows(f"its pages are not the planes of its shape, {shape} with the axes {axes}")
     sides = [shape[place] for place in outer]
@@ -163,15 +171,16 @@ def _arranged_pages(axes: str, shape: tuple[int, ...], page: Any) -> tuple[np.nd
     return numbers.reshape(slices, -1), shape[stacked[-1]] if stacked else 1
 
 
-def _segments_of(parts: list[Any], count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The offsets and the lengths in `count` pages, `(count, segments)` each."""
+def _segments_of(parts: list[Any], planes: int) -> tuple[np.ndarray, np.ndarray]:
+    """The offsets and the lengths in those series, `(planes, segments)` each."""
     page = parts[0].keyframe
+    count = planes // page.shaped[0]
     # Then the pages may have no headers, as in ImageJ's files over 4 GB.
     if len(parts) == 1 and count > 1 and parts[0].dataoffset is not None:
         offsets = np.array(page.dataoffsets) + page.nbytes * np.arange(count)[:, None]
-        return offsets, np.broadcast_to(page.databytecounts, offsets.shape)
-    pages = [each for part in parts for each in getattr(part, "pages", None) or [part]]
-    return (
-        np.array([each.dataoffsets for each in pages], np.int64),
-        np.array([each.databytecounts for each in pages], np.int64),
-    )
+        lengths = np.broadcast_to(page.databytecounts, offsets.shape)
+    else:
+        pages = [each for part in parts for each in getattr(part, "pages", None) or [part]]
+        offsets = np.array([each.dataoffsets for each in pages], np.int64)
+        lengths = np.array([each.databytecounts for each in pages], np.int64)
+    return offsets.reshape(planes, -1), lengths.reshape(planes, -1)

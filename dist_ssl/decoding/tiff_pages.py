@@ -16,9 +16,14 @@ _MOST_PAGES = 16 * MOST_CHANNELS
 
 def find_image(file: Any) -> tuple[list[Any], str, tuple[int, int], int]:
     """tifffile's pages or series, the axes of their stacked arrays, the size, the channels."""
-    if file.pages.is_multipage and len(file.pages) > _MOST_PAGES:
+    first = file.pages.first
+    # Working out the series takes as long as decoding a tile.
+    if is_one_page(file):
+        parts, axes, shape = [first], first.axes, first.shape
+    elif len(file.pages) > _MOST_PAGES:
         raise _unclear(f"{len(file.pages):,} pages")
-    parts, axes, shape = find_pages(file)
+    else:
+        parts, axes, shape = find_series(file)
     if slice_axes(axes, shape):
         raise _unclear(f"a stack of shape {shape} with the axes {axes}")
     size = shape[axes.index("X")], shape[axes.index("Y")]
@@ -26,12 +31,14 @@ def find_image(file: Any) -> tuple[list[Any], str, tuple[int, int], int]:
     return parts, axes, size, channels
 
 
-def find_pages(file: Any) -> tuple[list[Any], str, tuple[int, ...]]:
-    """tifffile's pages or series, and the axes and the shape of their stacked arrays."""
+def is_one_page(file: Any) -> bool:
+    """Some programs write a header for only the first of their pages."""
     first = file.pages.first
-    # Working out the series takes as long as decoding a tile.
-    if not file.pages.is_multipage and not first.is_imagej and "truncated" not in first.description:
-        return [first], first.axes, first.shape
+    return not (file.pages.is_multipage or first.is_imagej or "truncated" in first.description)
+
+
+def find_series(file: Any) -> tuple[list[Any], str, tuple[int, ...]]:
+    """tifffile's series, and the axes and the shape of their stacked arrays."""
     images = [it for it in file.series if not it.keyframe.is_mask]
     largest = max(images, key=lambda it: it.keyframe.imagewidth * it.keyframe.imagelength)
     parts = [it for it in images if it is largest or not _is_preview(it, largest)]
@@ -61,6 +68,19 @@ def slice_axes(axes: str, shape: tuple[int, ...]) -> list[int]:
     return [] if are_channels else found
 
 
+def find_levels(file: Any, image: Any) -> list[Any]:
+    """The series of a pyramid, from the full size down. tifffile knows only steps of 2 to 4."""
+    full = image.keyframe
+    found: dict[int, Any] = {}
+    for series in (image, *file.series):
+        page = series.keyframe
+        is_alike = (page.dtype, page.axes, len(series)) == (full.dtype, full.axes, len(image))
+        is_level = page.is_reduced and is_alike and _is_in_proportion(page, full)
+        if series is image or (is_level and not page.is_mask and not _is_extra(series)):
+            found = {level.keyframe.imagewidth: level for level in series.levels} | found
+    return [found[width] for width in sorted(found, reverse=True)]
+
+
 def find_mask(file: Any, image: Any) -> Any:
     """The page on which GDAL marks the pixels that have data, or None."""
     if not file.pages.is_multipage:
@@ -75,10 +95,16 @@ def _is_preview(series: Any, largest: Any) -> bool:
     page, full = series.keyframe, largest.keyframe
     if page.imagewidth >= full.imagewidth:
         return False
-    height = full.imagelength * page.imagewidth / full.imagewidth
-    # Slide scanners add photos of the label and of the whole slide.
-    is_extra = series.name.lower() in ("label", "macro", "thumbnail", "overview")
-    return page.is_reduced or is_extra or abs(page.imagelength - height) <= 2
+    return page.is_reduced or _is_extra(series) or _is_in_proportion(page, full)
+
+
+def _is_extra(series: Any) -> bool:
+    """Slide scanners add photos of the label and of the whole slide."""
+    return series.name.lower() in ("label", "macro", "thumbnail", "overview")
+
+
+def _is_in_proportion(page: Any, full: Any) -> bool:
+    return abs(page.imagelength - full.imagelength * page.imagewidth / full.imagewidth) <= 2
 
 
 def _unclear(what: str) -> BadImage:

@@ -13,11 +13,12 @@ from dist_ssl.decoding.pictures import Box
 from dist_ssl.decoding.recent import Recent
 from dist_ssl.storage.ranges import Ranges
 
-_SEPARATE = 2
-
 
 class Windows:
-    """`offsets` and `lengths` hold each page's segments, and are `(slices, pages, segments)`."""
+    """`offsets` and `lengths` are `(slices, planes, segments)`.
+
+    A plane is a page, or one of its samples if it stores them apart.
+    """
 
     def __init__(
         self,
@@ -31,12 +32,10 @@ class Windows:
         self.size = width, height = page.imagewidth, page.imagelength
         strip = (width, min(page.rowsperstrip, height))
         self.segment = (page.tilewidth, page.tilelength) if page.is_tiled else strip
-        # A plane holds some of the channels: all of a page's, or one if it stores them apart.
-        self._planes_of_a_page = page.samplesperpixel if page.planarconfig == _SEPARATE else 1
-        self._samples = page.samplesperpixel // self._planes_of_a_page
+        self._samples = page.shaped[-1]
         grid = (-(-height // self.segment[1]), -(-width // self.segment[0]))
         # (slices, planes, rows, columns). A segment that was never written has the length 0.
-        shape = (len(offsets), offsets.shape[1] * self._planes_of_a_page, *grid)
+        shape = (*offsets.shape[:2], *grid)
         self.offsets, self.lengths = offsets.reshape(shape), lengths.reshape(shape)
         self.channels = shape[1] * self._samples
         self.segment_bytes = self.segment[0] * self.segment[1] * self._samples * page.dtype.itemsize
@@ -102,14 +101,14 @@ class Windows:
         is_shared = (left % across, top % down, right - left, bottom - top) != (0, 0, across, down)
         parts = self._file.read(offsets[where], lengths[where])
         for place, content in zip(missing, parts, strict=True):
-            found[place] = segment = self._decode(content, *place)
+            found[place] = segment = self._decode(content, *place[1:])
             if is_shared:
                 self._decoded.put((name, place), segment)
         return found
 
-    def _decode(self, content: memoryview, plane: int, row: int, column: int) -> np.ndarray:
-        page, (rows, columns) = self.page, self.offsets.shape[2:]
-        index = (plane % self._planes_of_a_page * rows + row) * columns + column
+    def _decode(self, content: memoryview, row: int, column: int) -> np.ndarray:
+        # The index tells only how much of a segment at the edge is filled.
+        page, index = self.page, row * self.offsets.shape[3] + column
         tables = {"jpegtables": page.jpegtables, "jpegheader": page.jpegheader}
         return page.decode(bytes(content), index, **tables)[0][0]
 

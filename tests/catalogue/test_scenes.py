@@ -113,6 +113,16 @@ def test_channels_of_an_ome_pyramid(tmp_path):
     assert_are_windows(path, planes.transpose(1, 2, 0)[::2, ::2], tile=40, tile_level=1)
 
 
+def test_levels_of_one_page_and_in_wide_steps(tmp_path):
+    whole = noise((256, 320, 3))
+    with tifffile.TiffWriter(slide := tmp_path / "slide.ome.tif") as file:
+        file.write(whole, subifds=1, tile=(32, 32))
+        file.write(whole[::2, ::2], subfiletype=1, tile=(32, 32))
+    assert_are_windows(slide, whole[::2, ::2], tile=40, tile_level=1)
+    scene = write_scene(tmp_path / "scene.tif", whole, overviews=[8, 16])
+    assert scenes.pieces(scene, tile=40, tile_level=2)[0].box == (0, 0, 20, 16)
+
+
 @pytest.mark.parametrize("is_large", [False, True])
 @pytest.mark.parametrize("layout", [*LAYOUTS, "sparse", "mask", "alpha", "nan", "named"])
 def test_only_tiles_with_no_data_at_all_are_left_out(tmp_path, monkeypatch, layout, is_large):

@@ -115,6 +115,9 @@ def test_stacks(tmp_path):
         assert (stacked(path) == slices).all(), path
     tifffile.imwrite(tmp_path / "e.tif", slices[..., 0], metadata=None, **grey)
     assert (stacked(tmp_path / "e.tif") == slices[..., :1]).all()
+    as_colours = {"photometric": "rgb", "planarconfig": "separate", "metadata": {"axes": "ZYX"}}
+    tifffile.imwrite(tmp_path / "f.tif", slices[:3, ..., 0], **as_colours)
+    assert (stacked(tmp_path / "f.tif") == slices[:3, ..., :1]).all()
     opened = catalogue.dataset(tmp_path / "a.tif", pairs=True)
     partners = [
         [other.slice for other in others] for _, others in opened.samples(np.array([0, 5, 17, 18]))
