@@ -131,7 +131,7 @@ def predict(
     """
     overrides = overrides or {}
     with met_by_every_rank():
-        refuse_idle(overrides, ["eval.patches"])
+        refuse_idle(overrides, ["eval.patches", "eval.maps"])
     with _each_sample("predict", model, data, out, overrides, dataset) as (images, folder, world):
         from dist_ssl.evaluation.predict import predict as write_predictions
 

@@ -27,6 +27,13 @@ _CLASSES = (
 )
 BUILT_IN = {name.lower(): name for name in _CLASSES}
 DEFAULT_METHOD = "simclr"
+# Defaults under `views`, for a method that takes one view and leaves its colours as they are.
+ONE_PLAIN_VIEW: dict[str, Any] = {
+    "main_crops": 1,
+    "jitter": (0.0, 0.0, 0.0, 0.0),
+    "grey": 0.0,
+    "blur": (0.0, 0.0),
+}
 # The width and depth of the text towers that start from scratch.
 TEXT_SIZES = {"tiny": (64, 2), "small": (256, 6), "base": (512, 12), "large": (768, 12)}
 
@@ -81,15 +88,8 @@ def _name_or_folder(name: str) -> str:
 class CaptionSettings(MethodSettings):
     """A method whose settings extend these gets a text tower, and a caption for each image."""
 
-    views: ClassVar = {
-        "main_crops": 1,
-        "min_scale": 0.9,
-        # A caption may tell left from right, and name a colour.
-        "flip": 0.0,
-        "jitter": (0.0, 0.0, 0.0, 0.0),
-        "grey": 0.0,
-        "blur": (0.0, 0.0),
-    }
+    # A caption may tell left from right, and name a colour.
+    views: ClassVar = ONE_PLAIN_VIEW | {"min_scale": 0.9, "flip": 0.0}
 
     hidden_dim: Width | None = None  # type: ignore[assignment]
     """null makes both projections linear."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dist_ssl.compiling import fused
 from dist_ssl.config.fields import NotNegative, Width
-from dist_ssl.config.methods import FrozenTeacherSettings
+from dist_ssl.config.methods import ONE_PLAIN_VIEW, FrozenTeacherSettings
 from dist_ssl.losses.rows import unit_rows
 from dist_ssl.methods.base import Chunk, Clock, Encoded, Method, Networks
 from dist_ssl.models.widths import Widths
@@ -41,13 +41,7 @@ class Distill(Method):
     patch_centre: Tensor
 
     class Settings(FrozenTeacherSettings):
-        views: ClassVar = {
-            "main_crops": 1,
-            "min_scale": 0.5,
-            "jitter": (0.0, 0.0, 0.0, 0.0),
-            "grey": 0.0,
-            "blur": (0.0, 0.0),
-        }
+        views: ClassVar = ONE_PLAIN_VIEW | {"min_scale": 0.5}
 
         hidden_dim: Width | None = None  # type: ignore[assignment]
         out_dim: Width | None = None  # type: ignore[assignment]

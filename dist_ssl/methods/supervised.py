@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from dist_ssl.compiling import fused
 from dist_ssl.config.fields import NotNegative, Positive, Share, Width
-from dist_ssl.config.methods import MethodSettings
+from dist_ssl.config.methods import ONE_PLAIN_VIEW, MethodSettings
 from dist_ssl.losses import focal_loss
 from dist_ssl.methods.base import Clock, Encoded, Method
 from dist_ssl.models.task_heads import Head, HeadSpec
@@ -28,14 +28,8 @@ class Supervised(Method):
     class_weights: Tensor
 
     class Settings(MethodSettings):
-        views: ClassVar = {
-            "main_crops": 1,
-            "min_scale": 0.6,
-            # A colour may be what tells two classes apart.
-            "jitter": (0.0, 0.0, 0.0, 0.0),
-            "grey": 0.0,
-            "blur": (0.0, 0.0),
-        }
+        # A colour may be what tells two classes apart.
+        views: ClassVar = ONE_PLAIN_VIEW | {"min_scale": 0.6}
 
         hidden_dim: Width | None = None  # type: ignore[assignment]
         out_dim: Annotated[None, BeforeValidator(_refuse_width)] = None  # type: ignore[assignment]
