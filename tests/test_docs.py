@@ -7,7 +7,16 @@ from dist_ssl.config.schema import SECTIONS
 from tests import config_reference
 from tests.rigs.jobs import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+README = ROOT / "README.md"
+DOCS = sorted(ROOT.glob("docs/**/*.md"))
+COMMANDS = [command.name or command.callback.__name__ for command in app.registered_commands]
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, flags=re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def test_the_config_reference_is_in_step_with_the_code():
@@ -16,11 +25,13 @@ def test_the_config_reference_is_in_step_with_the_code():
     )
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda it: it.name)
+@pytest.mark.parametrize("page", [README, ROOT / "CHANGELOG.md", *DOCS], ids=lambda page: page.name)
 def test_links_and_settings_exist(page):
     text, reference = page.read_text(), config_reference.PAGE.read_text()
-    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / link).exists(), link
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
     for key in re.findall(rf"[ `]((?:{'|'.join(SECTIONS)})\.[a-z_0-9]+)[=`]", text):
         assert f"| `{key}` |" in reference or key.endswith(
             (".json", ".py", ".safetensors", ".onnx")
@@ -28,6 +39,11 @@ def test_links_and_settings_exist(page):
 
 
 def test_every_command_and_page_is_in_the_readme():
-    readme = PAGES[0].read_text()
-    assert all(f"`{it.name or it.callback.__name__}" in readme for it in app.registered_commands)
-    assert all(str(page.relative_to(ROOT)) in readme for page in PAGES[1:])
+    readme = README.read_text()
+    assert [command for command in COMMANDS if f"`{command}`" not in readme] == []
+    assert [page for page in DOCS if str(page.relative_to(ROOT)) not in readme] == []
+
+
+def test_the_image_takes_every_command_as_ours():
+    cases = re.findall(r"^  (\w.*?)\)", (ROOT / "docker/entrypoint.sh").read_text(), re.MULTILINE)
+    assert set(COMMANDS) <= set(" | ".join(cases).split(" | "))
