@@ -44,7 +44,7 @@ spec:
         fsGroupChangePolicy: OnRootMismatch
       containers:
         - name: train
-          image: dist-ssl:0.3.0 # EDIT: where you pushed the image
+          image: dist-ssl:0.4.0 # EDIT: where you pushed the image
           args: # EDIT
             - train
             - imagenet/simclr

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 FOLDER = "checkpoints"
 # From version 2, `began_in` is the version whose random draws and layer decay a run keeps.
-FORMAT, VERSION = "dist-ssl-checkpoint", 3
+FORMAT, VERSION = "dist-ssl-checkpoint", 4
 STATE, DATA = "state.json", "data.json"
 MODEL, OPTIMIZER = "model.safetensors", "optimizer.safetensors"
 CHECKSUMS = "checksums.json"

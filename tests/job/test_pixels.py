@@ -75,7 +75,7 @@ def test_tiles_go_through_pack_two_ranks_embed_and_export(tmp_path):
     model, preprocess = load_backbone(file)
     with safetensors.safe_open(file, "pt") as opened:
         about = json.loads(opened.metadata()["dist_ssl"])
-    assert about["version"] == 3 and ".tif" not in json.dumps(about)
+    assert about["version"] == 4 and ".tif" not in json.dumps(about)
     image = torch.from_numpy(images[3].astype("float32")).permute(2, 0, 1)[None]
     image = F.interpolate(image, about["resize_short_side"], mode="bilinear", antialias=True)
     low, high = torch.tensor(about["pixels"]["ranges"]).T[..., None, None]
