@@ -77,7 +77,7 @@ class _Look:
         try:
             return self.find_content(box)
         except BadImage:
-            return np.ones((box[3] - box[1], box[2] - box[0]), bool)
+            return _everywhere(box)
 
 
 def blank_tiles(
@@ -103,13 +103,20 @@ def blank_tiles(
             look = _for_tissue(coarse, number, int(tiles.rights[0]), no_data)
             return unwritten | _seen_blank(look, tiles, ~unwritten)
         look = _for_tissue(scene, number, side, no_data)
-    elif mask := scene.mask:
-        look = _Look(mask, 0, lambda box: scene.numbers(0, box, mask)[..., 0] != 0)
-    elif _can_mark_gaps(scene) or no_data:
-        look = _Look(windows, number, lambda box: _has_data(scene, number, box, no_data))
-    else:
-        return unwritten
-    return unwritten | _search(look, tiles, ~unwritten)
+        return unwritten | _search(look, tiles, ~unwritten)
+    if for_data := _for_data(scene, number, no_data):
+        return unwritten | _search(for_data, tiles, ~unwritten)
+    return unwritten
+
+
+def pixels_with_data(scene: Scene, number: int, box: Box, no_data: Sequence[float]) -> np.ndarray:
+    """`(H, W)` bool. Nothing is read if the file has no way to mark a gap."""
+    look = _for_data(scene, number, no_data)
+    return look.content(box) if look else _everywhere(box)
+
+
+def _everywhere(box: Box) -> np.ndarray:
+    return np.ones((box[3] - box[1], box[2] - box[0]), bool)
 
 
 def _may_be_a_slide(scene: Scene) -> bool:
@@ -118,13 +125,18 @@ def _may_be_a_slide(scene: Scene) -> bool:
     return is_rgb and stored.no_data is None and not (scene.map_place or scene.mask)
 
 
-def _can_mark_gaps(scene: Scene) -> bool:
+def _for_data(scene: Scene, number: int, no_data: Sequence[float]) -> _Look | None:
+    """None if nothing could mark a gap."""
+    if mask := scene.mask:
+        return _Look(mask, 0, lambda box: scene.numbers(0, box, mask)[..., 0] != 0)
     stored = scene.stored
-    return stored.no_data is not None or stored.dtype.kind == "f" or stored.maybe_alpha
-
-
-def _has_data(scene: Scene, number: int, box: Box, no_data: Sequence[float]) -> np.ndarray:
-    return _known(scene, scene.read(number, box).values(), no_data)
+    if not (
+        no_data or stored.no_data is not None or stored.dtype.kind == "f" or stored.maybe_alpha
+    ):
+        return None
+    return _Look(
+        scene.windows, number, lambda box: _known(scene, scene.read(number, box).values(), no_data)
+    )
 
 
 def _known(scene: Scene, values: np.ndarray, no_data: Sequence[float]) -> np.ndarray:

@@ -13,12 +13,14 @@ from dist_ssl.catalogue.pieces import Kind, Tiling
 from dist_ssl.config.mask_classes import UNLABELLED, MaskClasses
 from dist_ssl.decoding import dicom, nifti, tiff_tags
 from dist_ssl.decoding.anatomy import OF_A_STACK
+from dist_ssl.decoding.blank import pixels_with_data
 from dist_ssl.decoding.masks import colours_of, read_mask
+from dist_ssl.decoding.scene import Scene
 from dist_ssl.evaluation.mosaics import Mosaic, Row
 
 # The column in which a piece's mask waits, as a PNG file.
 COLUMN = "mask_png"
-_SIDE = 256
+_SIDE, _COLUMNS_AT_ONCE = 256, 4096
 _LONGEST_SIDE_IN_NIFTI, _MOST_VOXELS = 2**15 - 1, 2**31
 
 
@@ -45,7 +47,9 @@ def write_mask(
         for row in rows
     )
     values = _values_of(classes)
-    bands = (values[band] for band in _bands(mosaic, tiles))
+    is_scene = mosaic.raster.kind == Kind.SCENE
+    scene = reader.scene(mosaic.file, mosaic.tiling.level) if is_scene else None
+    bands = (values[band] for band in _bands(mosaic, tiles, scene))
     if ending_of(mosaic) == ".tif":
         _write_tiff(path, mosaic, bands, classes, reader)
     else:
@@ -67,7 +71,7 @@ def _values_of(classes: MaskClasses) -> np.ndarray:
     return values
 
 
-def _bands(mosaic: Mosaic, tiles: Iterator[_Tile]) -> Iterator[np.ndarray]:
+def _bands(mosaic: Mosaic, tiles: Iterator[_Tile], scene: Scene | None) -> Iterator[np.ndarray]:
     """Class numbers, some rows at a time. Only the tiles that a band touches are in memory."""
     (width, height), coming = mosaic.raster.size, next(tiles, None)
     for number in range(max(1, mosaic.raster.slices)):
@@ -80,7 +84,18 @@ def _bands(mosaic: Mosaic, tiles: Iterator[_Tile]) -> Iterator[np.ndarray]:
             band = np.full((min(_SIDE, height - top), width), UNLABELLED, np.uint8)
             for tile in touching:
                 _paste(band, top, tile, mosaic)
+            if scene:
+                _clear_gaps(band, top, scene, number, mosaic.tiling)
             yield band
+
+
+def _clear_gaps(band: np.ndarray, top: int, scene: Scene, number: int, tiling: Tiling) -> None:
+    """A model gives a class even to the pixels of a tile that have no data."""
+    for left in range(0, band.shape[1], _COLUMNS_AT_ONCE):
+        part = band[:, left : left + _COLUMNS_AT_ONCE]
+        if (part != UNLABELLED).any():
+            box = (left, top, left + part.shape[1], top + len(part))
+            part[~pixels_with_data(scene, number, box, tiling.no_data)] = UNLABELLED
 
 
 def _paste(band: np.ndarray, top: int, tile: _Tile, mosaic: Mosaic) -> None:

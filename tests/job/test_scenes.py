@@ -57,7 +57,7 @@ def predicted_by_hand(model, images, folder):
 
 def test_a_scenes_mask_is_put_together_at_its_place(segmenter, tmp_path):
     values, _ = blobs(280, 130)
-    values[:48, :48] = 0
+    values[:60, :50] = 0
     scene = write_scene(tmp_path / "scene.tif", values, nodata=0, overviews=[2])
     dist_ssl.predict(segmenter, scene, tmp_path / "out", {"eval.part_size": 5})
     rows = rows_of(tmp_path / "out")
@@ -76,6 +76,7 @@ def test_a_scenes_mask_is_put_together_at_its_place(segmenter, tmp_path):
         window = np.s_[row["y"] : row["y"] + 48, row["x"] : row["x"] + 48]
         np.copyto(expected[window], mask, where=from_centre < nearest[window])
         nearest[window] = np.minimum(nearest[window], from_centre)
+    expected[:60, :50] = no_data
     assert no_data == 254 and (whole == expected).all()
 
     dist_ssl.predict(segmenter, scene, tmp_path / "half", {"data.tile_level": 1})
