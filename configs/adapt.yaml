@@ -14,6 +14,7 @@ model:
 method:
   name: refine
   hidden_dim: 1024  # with no head, a ResNet that already suits the data gets worse
+  anchor_weight: 0.1  # without it, patch features wear down as training goes on
 optim:
   name: muon
   lr: 3e-3

@@ -4,6 +4,30 @@
 # Before you change a preset, copy it whole under `presets` of the last release. Before you change a
 # default, put its value under `defaults`, for `all` methods or for one by name. A new setting needs
 # an entry only if its default does not do what the release did.
+0.3.0:
+  presets:
+    adapt:
+      views:
+        min_scale: 0.4
+        jitter: [0.4, 0.4, 0.4, 0.1]
+        grey: 0.2
+        blur: [0.0, 0.0]
+      model:
+        backbone: facebook/dinov2-small
+        init: pretrained
+        freeze_batch_norm: true
+      method:
+        name: refine
+        hidden_dim: 1024
+      optim:
+        name: muon
+        lr: 3e-3
+        relative_lr: true
+        weight_decay: 1e-4
+        clip_grad_norm: 3.0
+      train:
+        batch_size: 64
+        epochs: 2
 0.2.0:
   presets:
     adapt:

@@ -113,4 +113,4 @@ def test_the_names_that_eval_takes_are_backbones(name, architecture):
 def test_the_readmes_three_ways_follow_one_model():
     named = {load_config(preset).model.backbone for preset in ("adapt", "adapt-dinov2")}
     assert named == {load_config("distill").method.teacher} == {"facebook/dinov2-small"}
-    assert load_config("adapt").meanings()[1].model.backbone == "timm/resnet18.a1_in1k"
+    assert load_config("adapt").meanings()[-1].model.backbone == "timm/resnet18.a1_in1k"

@@ -25,6 +25,7 @@ METHODS = {
         "method.name=refine",
         "method.hidden_dim=null",
         "method.out_dim=null",
+        "method.anchor_weight=0.5",
         "optim.relative_lr=true",
     ],
     "mocov3": ["method.name=mocov3"],
