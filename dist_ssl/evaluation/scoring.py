@@ -52,7 +52,8 @@ def score(
     """Accuracies are in percent. A collective."""
 
     def open_data(config: Config, source: Source) -> Sets:
-        refuse_idle(overrides, ["eval.patches", *([] if source.has_text else ["data.text_field"])])
+        refuse_idle(overrides, ["eval.patches", "eval.maps"])
+        refuse_idle(overrides, [] if source.has_text else ["data.text_field"])
         return open_sets(config, world, has_text=source.has_text, has_head=source.has_head)
 
     with open_extractor(model, overrides, world, backbone, open_data, start_on) as (

@@ -71,7 +71,8 @@ def survey_classes(
     classes = known or Classes(names)
     check_bank(Labels("data.train", classes.names))
     each = [counts[name] for name in classes.names]
-    say(f"{len(classes):,} classes, with {min(each):,} to {max(each):,} images each.")
+    sizes = " to ".join(f"{size:,}" for size in sorted({min(each), max(each)}))
+    say(f"{len(classes):,} classes, with {sizes} images each.")
     if unlabelled := sum(map(len, readable_blocks(dataset, len(dataset)))) - counts.total():
         say(f"{unlabelled:,} images have no label, and add nothing to the loss.")
     return Survey(classes, sample, torch.tensor(each))

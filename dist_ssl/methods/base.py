@@ -134,6 +134,8 @@ class Method(nn.Module):
     contrastive: ClassVar[bool] = False
     # Whether the teacher's backbone is the one to evaluate and export.
     evaluates_teacher: ClassVar[bool] = False
+    # Without `optim.warmup_epochs`, the rate takes at least this many steps to rise to its peak.
+    least_warmup_steps: ClassVar[int] = 1
 
     def __init__(self, *, teacher_momentum: float | None = None) -> None:
         """With a `teacher_momentum`, the trainer keeps a moving average of the backbone."""

@@ -24,6 +24,8 @@ class Supervised(Method):
 
     takes_one_view = True
     takes_classes = True
+    # AdamW's first steps move every weight by the whole rate, which would undo the probe.
+    least_warmup_steps = 10
     head: Head
     class_weights: Tensor
 

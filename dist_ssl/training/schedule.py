@@ -2,6 +2,7 @@
 
 import math
 
+from dist_ssl.config.methods import method_class
 from dist_ssl.config.schema import Config
 from dist_ssl.console import say
 from dist_ssl.distributed.collectives import Shares
@@ -40,6 +41,10 @@ class Schedule:
                 "The run is shorter than optim.warmup_epochs, so the warm-up is "
                 f"{self.warmup_steps:,} steps."
             )
+        # It caps the rate of a short run, whose cosine still ends on time.
+        self._least_warmup = 1
+        if optim.warmup_epochs is None:
+            self._least_warmup = method_class(config.method.name).least_warmup_steps
         power = {"none": 0, "linear": 1, "sqrt": 0.5}[optim.lr_scaling]
         self.peak_lr = optim.lr * (self.batch_size / 256) ** power
         # The last step of a finished run that this one prolongs. Its rate had fallen to the end's.
@@ -51,7 +56,7 @@ class Schedule:
     def lr(self, step: int) -> float:
         """Of the update that follows `step`."""
         if self.rewarms_at is None:
-            return self._planned_lr(step)
+            return min(self._planned_lr(step), self.peak_lr * (step + 1) / self._least_warmup)
         length = max(1, self._usual_warmup(self.total_steps - self.rewarms_at))
         return self._planned_lr(step) * min(1, (step + 1 - self.rewarms_at) / length)
 

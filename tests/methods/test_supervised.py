@@ -7,9 +7,11 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
+from dist_ssl.config.loading import load_config
 from dist_ssl.distributed.world import World
 from dist_ssl.loading.labels import class_of
 from dist_ssl.models.task_heads import Predictor
+from dist_ssl.training.schedule import Schedule
 from tests.rigs.runs import METHODS
 from tests.rigs.steps import bare_step, random_batch
 
@@ -73,3 +75,12 @@ def test_a_batch_with_no_label_has_no_loss(method):
     batch.abouts = [about._replace(label=None, mask=None) for about in batch.abouts]
     result = step(batch)
     assert result.loss == 0 and result.grad_norm == 0
+
+
+def test_a_short_run_still_warms_up():
+    def rates(*settings):
+        schedule = Schedule(load_config("finetune", ["train.steps=8", *settings]), 1)
+        return [schedule.lr(step) / schedule.peak_lr for step in range(8)]
+
+    assert rates()[:3] == pytest.approx([0.1, 0.2, 0.3]) and rates()[-1] < 0.1
+    assert rates("optim.warmup_epochs=0")[0] == 1
