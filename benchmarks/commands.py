@@ -12,7 +12,7 @@ import torch
 import dist_ssl
 from benchmarks.inputs import Inputs
 from benchmarks.measure import seconds
-from dist_ssl.processes.workers import usable_cores
+from dist_ssl.distributed.processes.workers import usable_cores
 from tests.rigs.jobs import on_ranks, shell
 
 _IMAGES = {"small": 600, "large": 30_000}

@@ -8,7 +8,7 @@ import tifffile
 
 from benchmarks.inputs import Inputs
 from benchmarks.measure import interleave, ratio, seconds
-from dist_ssl.decoding.images import Photo
+from dist_ssl.data.decoding.images import Photo
 
 
 def _tile(side: int, bands: int, compression: str | None) -> bytes:

@@ -22,8 +22,8 @@ from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import World
 from dist_ssl.evaluation.knn import knn_accuracy
 from dist_ssl.evaluation.labelled import Labelled
+from dist_ssl.evaluation.trained.opening import Preprocess
 from dist_ssl.models.backbones import BackboneSpec, build_backbone
-from dist_ssl.trained.opening import Preprocess
 from tests.rigs.files import write_shards
 from tests.rigs.jobs import column, on_ranks
 from tests.rigs.runs import METHODS, TINY

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from dist_ssl.catalogue.pack import pack
+from dist_ssl.data.catalogue.pack import pack
 from tests.rigs.files import picture
 
 

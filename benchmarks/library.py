@@ -9,7 +9,7 @@ from PIL import Image
 import dist_ssl
 from benchmarks.inputs import Inputs
 from benchmarks.measure import interleave, ratio
-from dist_ssl.processes.workers import usable_cores
+from dist_ssl.distributed.processes.workers import usable_cores
 from tests.rigs.jobs import Job, column, run_cli
 
 _STEPS, _BATCH = 80, 256

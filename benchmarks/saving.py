@@ -8,8 +8,8 @@ from torch import nn
 import dist_ssl
 from benchmarks.inputs import Inputs
 from benchmarks.measure import memory_mb, verdict
+from dist_ssl.distributed.processes.background import finished
 from dist_ssl.job.outputs import Outputs
-from dist_ssl.processes.background import finished
 from tests.rigs.files import write_shards
 from tests.rigs.jobs import Job
 from tests.rigs.runs import TINY

@@ -17,8 +17,8 @@ from dist_ssl.distributed.world import World
 from dist_ssl.evaluation.knn import knn_accuracy
 from dist_ssl.evaluation.labelled import Labelled
 from dist_ssl.job import launch
-from dist_ssl.monitoring.evaluator import Evaluator
-from dist_ssl.monitoring.monitor import Monitor
+from dist_ssl.job.monitoring.evaluator import Evaluator
+from dist_ssl.job.monitoring.monitor import Monitor
 from tests.rigs.jobs import Job, column, on_ranks, run_cli
 
 _QUIET = ["wandb.mode=disabled", "eval.every_epochs=0", "optim.warmup_epochs=0", "data.workers=0"]
@@ -73,13 +73,13 @@ def big_batch(inputs: Inputs) -> None:
 _FIRST_BATCH = """
 import sys
 from dist_ssl.config.schema import Data, Views
-from dist_ssl.catalogue.indexing import Search, open_dataset
-from dist_ssl.processes.ranks import Ranks
-from dist_ssl.loading.loader import Loader, Plan
-from dist_ssl.loading.order import Order
-from dist_ssl.loading.reading import Reader
-from dist_ssl.catalogue.shard_store import ShardStore
-from dist_ssl.views.geometry import RandomCrops
+from dist_ssl.data.catalogue.indexing import Search, open_dataset
+from dist_ssl.distributed.processes.ranks import Ranks
+from dist_ssl.data.loading.loader import Loader, Plan
+from dist_ssl.data.loading.order import Order
+from dist_ssl.data.loading.reading import Reader
+from dist_ssl.data.catalogue.shard_store import ShardStore
+from dist_ssl.data.views.geometry import RandomCrops
 
 dataset = open_dataset(Search([sys.argv[1]], Data()), Ranks())
 order = Order(dataset.counts, 0, 65536, 32)

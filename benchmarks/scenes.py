@@ -19,17 +19,17 @@ from torchvision.transforms import v2
 
 from benchmarks.inputs import Inputs
 from benchmarks.measure import interleave, ratio, seconds, spread
-from dist_ssl.catalogue.dataset import Dataset
-from dist_ssl.catalogue.indexing import Search, open_dataset
-from dist_ssl.catalogue.pack import pack
 from dist_ssl.config.loading import build_config
 from dist_ssl.config.schema import Config
+from dist_ssl.data.catalogue.dataset import Dataset
+from dist_ssl.data.catalogue.indexing import Search, open_dataset
+from dist_ssl.data.catalogue.pack import pack
+from dist_ssl.data.loading.loader import Plan
+from dist_ssl.data.loading.opening import Demand, Node, open_loader
+from dist_ssl.data.loading.order import Order
+from dist_ssl.data.views.geometry import RandomCrops
+from dist_ssl.distributed.processes.ranks import Ranks
 from dist_ssl.job.pixels import find_pixels
-from dist_ssl.loading.loader import Plan
-from dist_ssl.loading.opening import Demand, Node, open_loader
-from dist_ssl.loading.order import Order
-from dist_ssl.processes.ranks import Ranks
-from dist_ssl.views.geometry import RandomCrops
 
 _SIDE, _TILE, _VIEW, _BATCH = 100_000, 256, 224, 64
 # The side of the scene whose stored tiles a large one repeats, so that it fits a disk.

@@ -12,14 +12,14 @@ from benchmarks import contenders
 from benchmarks.contenders import Layout, Work
 from benchmarks.inputs import Inputs
 from benchmarks.measure import spread, verdict
-from dist_ssl.catalogue.indexing import Search, open_dataset
 from dist_ssl.config.loading import load_config
+from dist_ssl.data.catalogue.indexing import Search, open_dataset
 from dist_ssl.distributed.hardware import Hardware
+from dist_ssl.distributed.processes.workers import usable_cores
 from dist_ssl.distributed.world import World
 from dist_ssl.job.feed import open_feed
 from dist_ssl.job.origin import Origin
 from dist_ssl.job.setup import set_up
-from dist_ssl.processes.workers import usable_cores
 from tests.rigs.jobs import on_ranks
 from tests.rigs.steps import bare_step, python_launches, random_batch, trained
 

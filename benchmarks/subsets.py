@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from dist_ssl.catalogue import manifest
-from dist_ssl.catalogue.pack import pack
+from dist_ssl.data.catalogue import manifest
+from dist_ssl.data.catalogue.pack import pack
 from dist_ssl.demo import write_sample
 
 ALL = slice(None)

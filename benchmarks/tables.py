@@ -17,13 +17,13 @@ from PIL import Image
 
 from benchmarks.inputs import Inputs
 from benchmarks.measure import added_memory_mb, interleave, ratio, seconds, verdict
-from dist_ssl.catalogue.dataset import Dataset
-from dist_ssl.catalogue.indexing import Search, open_dataset
-from dist_ssl.catalogue.shard_store import ShardStore
 from dist_ssl.config.schema import Data
-from dist_ssl.loading.order import Order
-from dist_ssl.loading.reading import Reader
-from dist_ssl.processes.ranks import Ranks
+from dist_ssl.data.catalogue.dataset import Dataset
+from dist_ssl.data.catalogue.indexing import Search, open_dataset
+from dist_ssl.data.catalogue.shard_store import ShardStore
+from dist_ssl.data.loading.order import Order
+from dist_ssl.data.loading.reading import Reader
+from dist_ssl.distributed.processes.ranks import Ranks
 from tests.rigs.files import write_parquet
 
 _BATCH, _ROWS = 250, 10_000

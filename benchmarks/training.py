@@ -14,7 +14,7 @@ from benchmarks.inputs import Inputs
 from benchmarks.measure import Rates, interleave, ratio
 from benchmarks.peers import PEERS, is_installed, peer_server
 from dist_ssl.distributed.hardware import has_native_bf16
-from dist_ssl.processes.workers import usable_cores
+from dist_ssl.distributed.processes.workers import usable_cores
 from tests.rigs.jobs import on_ranks
 
 CORES = usable_cores()

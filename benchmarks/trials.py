@@ -11,7 +11,7 @@ from pathlib import Path
 
 import dist_ssl
 from benchmarks.subsets import SUBSETS, prepared
-from dist_ssl.reporting.verdict import verdict
+from dist_ssl.runs.reporting.verdict import verdict
 
 # Each stands for two settings.
 MODELS = {

@@ -12,11 +12,11 @@ from benchmarks.inputs import Inputs
 from benchmarks.measure import interleave, ratio, seconds
 from dist_ssl.config.pixel_format import PixelFormat
 from dist_ssl.config.schema import Train, Views
-from dist_ssl.decoding.images import Photo
+from dist_ssl.data.decoding.images import Photo
+from dist_ssl.data.views.colour import Augment, Normalise, draw_parameters
+from dist_ssl.data.views.geometry import RandomCrops
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.models.backbones import IMAGENET_MEAN, IMAGENET_STD
-from dist_ssl.views.colour import Augment, Normalise, draw_parameters
-from dist_ssl.views.geometry import RandomCrops
 
 
 def _compare(jpegs: list[bytes], size: int, blur: float, batch: int, repeats: int) -> dict:

@@ -14,7 +14,7 @@ _HOMES = {
     "export": "dist_ssl.api",
     "UserError": "dist_ssl.errors",
     "Failure": "dist_ssl.errors",
-    "load_backbone": "dist_ssl.trained.opening",
+    "load_backbone": "dist_ssl.evaluation.trained.opening",
     "Method": "dist_ssl.methods.base",
     "MethodSettings": "dist_ssl.config.methods",
     "FrozenTeacherSettings": "dist_ssl.config.methods",

@@ -24,14 +24,14 @@ from dist_ssl.config.loading import (
 )
 from dist_ssl.config.schema import Config
 from dist_ssl.config.trees import Overrides, followed_by
+from dist_ssl.distributed.processes.signals import catching_stop_signals
 from dist_ssl.errors import Stopped, UserError, met_by_every_rank
-from dist_ssl.processes.signals import catching_stop_signals
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from dist_ssl.catalogue.dataset import Dataset
-    from dist_ssl.decoding.given import Given
+    from dist_ssl.data.catalogue.dataset import Dataset
+    from dist_ssl.data.decoding.given import Given
     from dist_ssl.distributed.world import World
     from dist_ssl.evaluation.each_sample import Written
     from dist_ssl.evaluation.embedding_folder import EmbeddingFolder
@@ -217,7 +217,7 @@ def export(
     backbone: "nn.Module | None" = None,
 ) -> Path | str:
     """Write a model as .safetensors, .onnx or a folder that timm opens. Return that path."""
-    from dist_ssl.trained.export import export as write_backbone
+    from dist_ssl.evaluation.trained.export import export as write_backbone
 
     return write_backbone(model, file, overrides or {}, backbone=backbone)
 

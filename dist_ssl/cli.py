@@ -17,10 +17,10 @@ from dist_ssl import api
 from dist_ssl.config.fields import local_path, path_or_bucket
 from dist_ssl.config.loading import build_data
 from dist_ssl.console import count_bytes, printable, say, show
+from dist_ssl.distributed.processes.collector import collect_old_objects_rarely
+from dist_ssl.distributed.processes.ranks import Ranks
+from dist_ssl.distributed.processes.signals import catching_stop_signals, die_with
 from dist_ssl.errors import Failure, Stopped, UserError, as_failure, met_by_every_rank
-from dist_ssl.processes.collector import collect_old_objects_rarely
-from dist_ssl.processes.ranks import Ranks
-from dist_ssl.processes.signals import catching_stop_signals, die_with
 
 T = TypeVar("T")
 app = typer.Typer(
@@ -67,7 +67,7 @@ def pack(
     ] = None,
 ) -> None:
     """Turn a folder or table of images into shuffled WebDataset shards and a manifest."""
-    from dist_ssl.catalogue.pack import pack as pack_images
+    from dist_ssl.data.catalogue.pack import pack as pack_images
 
     place, data = path_or_bucket(out, "OUT"), build_data(source, settings or [])
     source = (data.train or [source])[0]
@@ -88,8 +88,8 @@ def index(
     ] = None,
 ) -> None:
     """Check shards and count their samples. `train` does so itself when it must."""
-    from dist_ssl.catalogue.indexing import Search, open_dataset
-    from dist_ssl.catalogue.manifest import write_new
+    from dist_ssl.data.catalogue.indexing import Search, open_dataset
+    from dist_ssl.data.catalogue.manifest import write_new
 
     data = build_data(shards, settings or [])
     manifest = manifest and local_path(manifest, "--manifest")
@@ -113,7 +113,7 @@ def status(
     run_dir: str, as_json: Annotated[bool, typer.Option("--json", help="For scripts.")] = False
 ) -> None:
     """Show a run's state, progress, speed, time left and latest metrics."""
-    from dist_ssl.reporting.summary import describe_status, gather_status
+    from dist_ssl.runs.reporting.summary import describe_status, gather_status
     from dist_ssl.storage.opening import open_store
 
     found = gather_status(open_store(path_or_bucket(run_dir, "RUN_DIR")))
@@ -129,8 +129,8 @@ def compare(
     ] = None,
 ) -> None:
     """Show a row for each run: its state, time and scores, and the settings that differ."""
-    from dist_ssl.reporting.comparison import compare_runs
-    from dist_ssl.reporting.comparison_views import as_text, write_page
+    from dist_ssl.runs.reporting.comparison import compare_runs
+    from dist_ssl.runs.reporting.comparison_views import as_text, write_page
 
     comparison = compare_runs(path_or_bucket(it, "PATH") for it in paths)
     if html:
@@ -235,7 +235,7 @@ def dashboard(
     ] = False,
 ) -> None:
     """Create a W&B workspace with charts of loss, kNN, health and speed."""
-    from dist_ssl.reporting.dashboard import create_dashboard
+    from dist_ssl.runs.reporting.dashboard import create_dashboard
 
     show(create_dashboard(entity, project, captions=captions))
 

@@ -17,10 +17,10 @@ from typing import NamedTuple
 import torch
 
 import dist_ssl
-from dist_ssl.catalogue.indexing import Search, open_dataset
 from dist_ssl.config.fields import is_url
 from dist_ssl.config.schema import Config
 from dist_ssl.console import count_bytes
+from dist_ssl.data.catalogue.indexing import Search, open_dataset
 from dist_ssl.distributed.collectives import sum_over_ranks
 from dist_ssl.distributed.driver import missing_kernels
 from dist_ssl.distributed.hardware import has_native_bf16
@@ -31,8 +31,8 @@ from dist_ssl.evaluation.sets import open_sets
 from dist_ssl.job.origin import Origin, open_training_data
 from dist_ssl.job.trial import try_steps
 from dist_ssl.methods.needs import Needs
-from dist_ssl.reporting.wandb_client import is_logged_in
 from dist_ssl.runs.mirror import working_copy
+from dist_ssl.runs.reporting.wandb_client import is_logged_in
 from dist_ssl.storage.opening import open_store
 
 OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"

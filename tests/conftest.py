@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from dist_ssl.processes.collector import collect_old_objects_rarely
+from dist_ssl.distributed.processes.collector import collect_old_objects_rarely
 from tests.rigs import ENVIRONMENT, files, jobs, runs
 from tests.rigs.buckets import minio, s3  # noqa: F401
 

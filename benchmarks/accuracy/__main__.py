@@ -11,7 +11,7 @@ from benchmarks.accuracy.timing import TIMES, time_run
 from benchmarks.contenders import Layout, named_layout
 from benchmarks.subsets import prepared
 from dist_ssl.config.loading import load_config
-from dist_ssl.processes.workers import usable_cores
+from dist_ssl.distributed.processes.workers import usable_cores
 
 SPLITS, PEER, PLOTTED = ("train", "test"), "lightly", "convnet"
 WITH_CURVES = (PLOTTED, "full")

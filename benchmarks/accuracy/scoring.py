@@ -9,11 +9,11 @@ from PIL import Image
 from torch import Tensor, nn
 
 from dist_ssl.config.schema import Config
+from dist_ssl.data.views.colour import Normalise
 from dist_ssl.distributed.world import World
 from dist_ssl.evaluation.knn import knn_accuracy
 from dist_ssl.evaluation.labelled import Labelled
 from dist_ssl.models.backbones import BackboneSpec, build_backbone
-from dist_ssl.views.colour import Normalise
 
 # (N, S, S, 3) uint8, and (N,) labels.
 Images = tuple[Tensor, Tensor]

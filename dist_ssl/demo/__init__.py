@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from dist_ssl.catalogue import manifest
-from dist_ssl.catalogue.pack import pack
 from dist_ssl.console import say
+from dist_ssl.data.catalogue import manifest
+from dist_ssl.data.catalogue.pack import pack
+from dist_ssl.distributed.processes.signals import STOP_SIGNALS
 from dist_ssl.errors import Failure
-from dist_ssl.processes.signals import STOP_SIGNALS
 from dist_ssl.runs import folder as run_folder
 from dist_ssl.runs.metrics import read_rows
 

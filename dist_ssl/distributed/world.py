@@ -16,10 +16,10 @@ from dist_ssl.distributed import network
 from dist_ssl.distributed.collectives import Shares, groups
 from dist_ssl.distributed.driver import check_no_gpu_is_idle
 from dist_ssl.distributed.link import GlooLink
+from dist_ssl.distributed.processes.background import Background
+from dist_ssl.distributed.processes.ranks import Ranks
+from dist_ssl.distributed.processes.signals import StopRequest
 from dist_ssl.errors import Failure, Stopped, UserError
-from dist_ssl.processes.background import Background
-from dist_ssl.processes.ranks import Ranks
-from dist_ssl.processes.signals import StopRequest
 
 T = TypeVar("T")
 _FOR_EVER = timedelta(days=7)

@@ -4,8 +4,8 @@ import difflib
 from collections.abc import Collection
 from typing import NamedTuple
 
-from dist_ssl.catalogue.labels import Label, spell_numbers
-from dist_ssl.catalogue.splits import splits_among
+from dist_ssl.data.catalogue.labels import Label, spell_numbers
+from dist_ssl.data.catalogue.splits import splits_among
 from dist_ssl.errors import UserError
 
 _TOO_HIGH = "If the class folders lie one level further down, give the folder that holds them."

@@ -10,15 +10,16 @@ from typing import Any, ClassVar, NamedTuple
 import pyarrow as pa
 from torch import nn
 
-from dist_ssl.catalogue.dataset import Dataset, check_same_data, recorded_shards
-from dist_ssl.catalogue.indexing import Search, open_dataset
-from dist_ssl.catalogue.shard_store import ShardStore
-from dist_ssl.catalogue.shards import Shard
 from dist_ssl.config.effects import refuse_idle
 from dist_ssl.config.loading import early_settings
 from dist_ssl.config.schema import Config, Data
 from dist_ssl.config.trees import Overrides
 from dist_ssl.console import say
+from dist_ssl.data.catalogue.dataset import Dataset, check_same_data, recorded_shards
+from dist_ssl.data.catalogue.indexing import Search, open_dataset
+from dist_ssl.data.catalogue.shard_store import ShardStore
+from dist_ssl.data.catalogue.shards import Shard
+from dist_ssl.data.loading.places import has_places
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import Failure, UserError
 from dist_ssl.evaluation.embedding_folder import (
@@ -32,9 +33,8 @@ from dist_ssl.evaluation.features import Block, Extractor, readable_blocks
 from dist_ssl.evaluation.identity import identity
 from dist_ssl.evaluation.of_run import Opened, StartOn, open_extractor
 from dist_ssl.evaluation.outcome import check_reading
-from dist_ssl.loading.places import has_places
+from dist_ssl.evaluation.trained.sources import Place, Source
 from dist_ssl.storage.opening import open_store
-from dist_ssl.trained.sources import Place, Source
 
 _ALWAYS_ALLOWED = 10
 _FIXED_SETTINGS = {"fit", "label_field", "part_size", "patches"}

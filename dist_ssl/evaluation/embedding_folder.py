@@ -10,8 +10,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from dist_ssl.distributed.processes.background import OneAtATime
 from dist_ssl.errors import UserError
-from dist_ssl.processes.background import OneAtATime
 from dist_ssl.storage.store import Store, at_once
 
 # From version 3, the job's digests of the data cover its labels, and it describes its backbone.

@@ -7,11 +7,11 @@ import numpy as np
 import tifffile
 from PIL import Image
 
-from dist_ssl.catalogue.dataset import Dataset
-from dist_ssl.catalogue.piece_reader import PieceReader
-from dist_ssl.catalogue.shard_store import ShardStore
 from dist_ssl.config.schema import Config
 from dist_ssl.console import say
+from dist_ssl.data.catalogue.dataset import Dataset
+from dist_ssl.data.catalogue.piece_reader import PieceReader
+from dist_ssl.data.catalogue.shard_store import ShardStore
 from dist_ssl.errors import UserError
 from dist_ssl.evaluation.embedding_folder import EmbeddingFolder
 from dist_ssl.evaluation.mosaics import Mosaic, Mosaics, Row, check_is_outside

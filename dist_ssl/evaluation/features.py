@@ -12,24 +12,24 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from dist_ssl.catalogue.dataset import Dataset
 from dist_ssl.config.schema import Config
 from dist_ssl.console import progress, say
+from dist_ssl.data.catalogue.dataset import Dataset
+from dist_ssl.data.loading.loader import Batch, Plan, Wrap, as_array
+from dist_ssl.data.loading.opening import Demand, Node, open_loader
+from dist_ssl.data.loading.reading import About
+from dist_ssl.data.views.colour import Normalise
+from dist_ssl.data.views.geometry import Cutter
 from dist_ssl.distributed.collectives import groups
 from dist_ssl.distributed.hardware import Hardware, is_out_of_memory
+from dist_ssl.distributed.processes.background import finished
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
-from dist_ssl.loading.loader import Batch, Plan, Wrap, as_array
-from dist_ssl.loading.opening import Demand, Node, open_loader
-from dist_ssl.loading.reading import About
+from dist_ssl.evaluation.trained.opening import centre_crop
+from dist_ssl.evaluation.trained.text import TextEncoder
 from dist_ssl.models.backbones import BackboneSpec
 from dist_ssl.models.task_heads import Head
 from dist_ssl.models.tokens import patch_grid
-from dist_ssl.processes.background import finished
-from dist_ssl.trained.opening import centre_crop
-from dist_ssl.trained.text import TextEncoder
-from dist_ssl.views.colour import Normalise
-from dist_ssl.views.geometry import Cutter
 
 T = TypeVar("T")
 # Reading features back makes the host wait for a GPU, so it is done for many batches together.

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_ssl.catalogue.dataset import Dataset
-from dist_ssl.catalogue.labels import Label
+from dist_ssl.data.catalogue.dataset import Dataset
+from dist_ssl.data.catalogue.labels import Label
 from dist_ssl.evaluation.classes import Labels, match_classes
 from dist_ssl.evaluation.features import Block, Extractor, own_blocks
 from dist_ssl.evaluation.holdout import standard_error, units_of

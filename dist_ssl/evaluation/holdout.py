@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dist_ssl.loading.reading import About
+from dist_ssl.data.loading.reading import About
 from dist_ssl.randomness import permutation
 
 FOLDS = 5

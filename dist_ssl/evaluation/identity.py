@@ -5,10 +5,10 @@ from typing import Any
 
 import safetensors.torch
 
+from dist_ssl.evaluation.trained.opening import Model
 from dist_ssl.files import digest_of
 from dist_ssl.models.text import digest_of_tensors
 from dist_ssl.runs import checkpoints
-from dist_ssl.trained.opening import Model
 
 
 def identity(model: Model) -> dict[str, Any]:

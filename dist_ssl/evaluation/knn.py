@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dist_ssl.catalogue.dataset import Dataset
 from dist_ssl.console import tracked
+from dist_ssl.data.catalogue.dataset import Dataset
 from dist_ssl.distributed.collectives import Shares
 from dist_ssl.distributed.world import World
 from dist_ssl.evaluation.features import Extractor

@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_ssl.catalogue.dataset import Dataset
-from dist_ssl.catalogue.indexing import Search, open_dataset
-from dist_ssl.catalogue.labels import Label
-from dist_ssl.catalogue.splits import Mixed
 from dist_ssl.config.schema import Config, Eval
+from dist_ssl.data.catalogue.dataset import Dataset
+from dist_ssl.data.catalogue.indexing import Search, open_dataset
+from dist_ssl.data.catalogue.labels import Label
+from dist_ssl.data.catalogue.splits import Mixed
+from dist_ssl.data.loading.masks import has_masks
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
 from dist_ssl.evaluation import holdout, leaks
 from dist_ssl.evaluation.classes import Labels, Unscorable, check_bank, match_classes
 from dist_ssl.evaluation.features import Extractor, own_blocks
-from dist_ssl.loading.masks import has_masks
 
 _SETS = ("train", "test")
 _ROWS_AT_ONCE = 8192

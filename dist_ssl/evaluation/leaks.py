@@ -5,15 +5,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dist_ssl.catalogue.dataset import Dataset
-from dist_ssl.catalogue.folders import ImageFolder
-from dist_ssl.catalogue.shards import Shard
 from dist_ssl.config.schema import Config
 from dist_ssl.console import say
-from dist_ssl.decoding.images import Photo
+from dist_ssl.data.catalogue.dataset import Dataset
+from dist_ssl.data.catalogue.folders import ImageFolder
+from dist_ssl.data.catalogue.shards import Shard
+from dist_ssl.data.decoding.images import Photo
+from dist_ssl.data.loading.sampling import look_at, spread_indices, spread_shards
 from dist_ssl.evaluation.classes import Unscorable
 from dist_ssl.evaluation.features import Extractor, fingerprints_of
-from dist_ssl.loading.sampling import look_at, spread_indices, spread_shards
 from dist_ssl.methods import is_supervised
 from dist_ssl.methods.needs import Needs
 

@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dist_ssl.catalogue.dataset import Dataset
-from dist_ssl.catalogue.selection import some
 from dist_ssl.config.mask_classes import COLOUR, MOST_CLASSES, UNLABELLED, MaskClasses, text_of
 from dist_ssl.config.schema import Config
 from dist_ssl.console import say
+from dist_ssl.data.catalogue.dataset import Dataset
+from dist_ssl.data.catalogue.selection import some
+from dist_ssl.data.loading.masks import WHERE, has_masks
+from dist_ssl.data.views.masks import MaskValues
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
 from dist_ssl.evaluation import holdout
 from dist_ssl.evaluation.classes import Unscorable
 from dist_ssl.evaluation.features import own_blocks, read_batches
-from dist_ssl.loading.masks import WHERE, has_masks
-from dist_ssl.views.masks import MaskValues
 
 _MASKS_AT_ONCE = 256
 _LIGHT_GREYS = range(190, UNLABELLED)

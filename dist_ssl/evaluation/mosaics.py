@@ -8,11 +8,11 @@ from itertools import groupby
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from dist_ssl.catalogue.cut_folder import CutFolder
-from dist_ssl.catalogue.dataset import Dataset
-from dist_ssl.catalogue.piece_reader import PieceReader
-from dist_ssl.catalogue.pieces import File, Kind, Raster, Tiling
-from dist_ssl.decoding.geotiff import MapPlace
+from dist_ssl.data.catalogue.cut_folder import CutFolder
+from dist_ssl.data.catalogue.dataset import Dataset
+from dist_ssl.data.catalogue.piece_reader import PieceReader
+from dist_ssl.data.catalogue.pieces import File, Kind, Raster, Tiling
+from dist_ssl.data.decoding.geotiff import MapPlace
 from dist_ssl.errors import UserError
 from dist_ssl.evaluation.embedding_folder import EmbeddingFolder, as_utf8
 from dist_ssl.storage.store import Store

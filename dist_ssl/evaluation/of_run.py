@@ -10,22 +10,28 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from dist_ssl.catalogue.dataset import Dataset, recorded_shards, skipped_locations
 from dist_ssl.config.changes import PIXEL_SETTINGS, flatten
 from dist_ssl.config.effects import check_as_photos, refuse_idle
 from dist_ssl.config.loading import build_config, early_settings, stored_config
 from dist_ssl.config.schema import Config, Train
 from dist_ssl.config.trees import Overrides
 from dist_ssl.console import still_working
+from dist_ssl.data.catalogue.dataset import Dataset, recorded_shards, skipped_locations
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
 from dist_ssl.evaluation.features import Extractor
+from dist_ssl.evaluation.trained.opening import Model
+from dist_ssl.evaluation.trained.sources import (
+    Place,
+    Source,
+    announce,
+    check_overrides,
+    find_source,
+)
 from dist_ssl.models.backbones import BackboneSpec
 from dist_ssl.models.weights import Weights
 from dist_ssl.runs.checkpoints import DATA, MODEL, Checkpoint
-from dist_ssl.trained.opening import Model
-from dist_ssl.trained.sources import Place, Source, announce, check_overrides, find_source
 
 _OPEN_SETTINGS = ("eval.", "data.", "train.timeout")
 _ONLY_FOR_TRAINING = ("data.train", "eval.every_epochs")

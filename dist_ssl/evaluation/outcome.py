@@ -5,25 +5,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dist_ssl.catalogue.dataset import Dataset
-from dist_ssl.catalogue.overview import overview
 from dist_ssl.config.schema import Config
 from dist_ssl.config.trees import Overrides, dotted, merge, of_overrides
 from dist_ssl.console import say
-from dist_ssl.decoding.images import Photo
+from dist_ssl.data.catalogue.dataset import Dataset
+from dist_ssl.data.catalogue.overview import overview
+from dist_ssl.data.decoding.images import Photo
+from dist_ssl.data.loading.inputs import check_field, check_groups, check_members
+from dist_ssl.data.loading.masks import check_mask_field
+from dist_ssl.data.loading.order import Order
+from dist_ssl.data.loading.sampling import Seen, first_shard, look_at, spread_indices, spread_shards
+from dist_ssl.data.views.contrast import Contrast, flatness
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
 from dist_ssl.evaluation.features import Extractor
-from dist_ssl.loading.inputs import check_field, check_groups, check_members
-from dist_ssl.loading.masks import check_mask_field
-from dist_ssl.loading.order import Order
-from dist_ssl.loading.sampling import Seen, first_shard, look_at, spread_indices, spread_shards
+from dist_ssl.evaluation.trained.opening import centre_crop
 from dist_ssl.methods import takes_labels
 from dist_ssl.models.backbones import BackboneSpec
-from dist_ssl.reporting import pictures
-from dist_ssl.reporting.pixels import describe
-from dist_ssl.trained.opening import centre_crop
-from dist_ssl.views.contrast import Contrast, flatness
+from dist_ssl.models.pixels_in_words import describe
+from dist_ssl.runs.reporting import pictures
 
 _GLANCE, _IMAGES, _MOST_DECODED_BYTES = 16, 64, 2**26
 _SHOWN = 12

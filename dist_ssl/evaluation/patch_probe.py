@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from dist_ssl.config.mask_classes import UNLABELLED
 from dist_ssl.console import still_working
+from dist_ssl.data.views.masks import nearest
 from dist_ssl.evaluation.classes import Unscorable
 from dist_ssl.evaluation.features import Extractor, join_on_first
 from dist_ssl.evaluation.mask_survey import Masked
 from dist_ssl.evaluation.segmentation import MaskScore, masked_images, score_masks
 from dist_ssl.randomness import permutation
-from dist_ssl.views.masks import nearest
 
 MOST_IMAGES, MOST_PATCHES, MOST_BYTES = 4096, 2**17, 2**29
 # A patch's shares are counted at this many points down and across.

@@ -10,10 +10,12 @@ import numpy as np
 import pyarrow as pa
 from torch import Tensor
 
-from dist_ssl.catalogue.piece_reader import PieceReader
-from dist_ssl.catalogue.shard_store import ShardStore
 from dist_ssl.console import still_working
-from dist_ssl.decoding.masks import prediction_png
+from dist_ssl.data.catalogue.piece_reader import PieceReader
+from dist_ssl.data.catalogue.shard_store import ShardStore
+from dist_ssl.data.decoding.masks import prediction_png
+from dist_ssl.data.loading.own_data import OwnData
+from dist_ssl.data.loading.reading import About
 from dist_ssl.errors import UserError
 from dist_ssl.evaluation import whole_masks
 from dist_ssl.evaluation.confusion import predicted_mask
@@ -22,8 +24,6 @@ from dist_ssl.evaluation.embedding_folder import EmbeddingFolder, as_utf8
 from dist_ssl.evaluation.features import Block, Extractor
 from dist_ssl.evaluation.mosaics import Mosaic, Mosaics, check_is_outside, inside_folder
 from dist_ssl.evaluation.of_run import Opened
-from dist_ssl.loading.own_data import OwnData
-from dist_ssl.loading.reading import About
 from dist_ssl.models.task_heads import Predictor
 from dist_ssl.models.text import digest_of_tensors
 from dist_ssl.storage.store import at_once

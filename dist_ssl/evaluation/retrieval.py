@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_ssl.catalogue.dataset import Dataset
 from dist_ssl.console import tracked
+from dist_ssl.data.catalogue.dataset import Dataset
 from dist_ssl.distributed.world import World
 from dist_ssl.evaluation import nearest
 from dist_ssl.evaluation.classes import Unscorable

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dist_ssl.catalogue.dataset import recorded_shards
 from dist_ssl.config.changes import flatten
 from dist_ssl.config.effects import refuse_idle
 from dist_ssl.config.schema import Config, Eval
 from dist_ssl.config.trees import Overrides
 from dist_ssl.console import say
+from dist_ssl.data.catalogue.dataset import recorded_shards
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
 from dist_ssl.evaluation import leaks
@@ -34,10 +34,10 @@ from dist_ssl.evaluation.sets import (
     open_sets,
     take_scores,
 )
+from dist_ssl.evaluation.trained.sources import Place, Source
 from dist_ssl.methods import is_supervised
 from dist_ssl.runs.checkpoints import Checkpoint
 from dist_ssl.runs.evaluations import leave_scores
-from dist_ssl.trained.sources import Place, Source
 
 _WITHHELD = 5  # at most one image in this many, of each class
 

@@ -13,18 +13,18 @@ from torch import Tensor, nn
 from dist_ssl.config.schema import Config, Train
 from dist_ssl.config.trees import Overrides, followed_by
 from dist_ssl.console import progress, still_working
-from dist_ssl.decoding.given import Given
+from dist_ssl.data.decoding.given import Given
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.errors import UserError
 from dist_ssl.evaluation import nearest
 from dist_ssl.evaluation.embedding_folder import EmbeddingFolder
 from dist_ssl.evaluation.identity import is_model_of
+from dist_ssl.evaluation.trained.opening import Model, Preprocess
+from dist_ssl.evaluation.trained.sources import Place, find_source
 from dist_ssl.losses.rows import unit_rows
 from dist_ssl.models.backbones import BackboneSpec
 from dist_ssl.models.initial import Found, initial_weights
 from dist_ssl.models.weights import Weights, spec_from_json
-from dist_ssl.trained.opening import Model, Preprocess
-from dist_ssl.trained.sources import Place, find_source
 
 # Near-duplicates take a pass over the earlier rows for each such block.
 _BYTES_OF_A_BLOCK = 2**26

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dist_ssl.data.views.masks import WholeWithMask
 from dist_ssl.evaluation.classes import Unscorable
 from dist_ssl.evaluation.confusion import (
     confusion_table,
@@ -22,7 +23,6 @@ from dist_ssl.evaluation.confusion import (
 from dist_ssl.evaluation.features import Extractor, fingerprints_of, read_batches
 from dist_ssl.evaluation.mask_survey import Masked
 from dist_ssl.models.tokens import with_patches
-from dist_ssl.views.masks import WholeWithMask
 
 # The error is over this many stretches of the data, since neighbouring frames or tiles are alike.
 _GROUPS = 32

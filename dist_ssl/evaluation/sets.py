@@ -4,8 +4,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from dist_ssl.catalogue.dataset import Dataset
 from dist_ssl.config.schema import Config, Eval
+from dist_ssl.data.catalogue.dataset import Dataset
+from dist_ssl.data.loading import captions
+from dist_ssl.data.loading.labels import has_classes
+from dist_ssl.data.loading.masks import has_masks
 from dist_ssl.distributed.world import World
 from dist_ssl.evaluation import leaks
 from dist_ssl.evaluation.classes import Unscorable
@@ -18,9 +21,6 @@ from dist_ssl.evaluation.patch_probe import probe_score
 from dist_ssl.evaluation.retrieval import Retrieval, extract_captioned, retrieve
 from dist_ssl.evaluation.segmentation import MaskScore
 from dist_ssl.evaluation.zero_shot import are_words, zero_shot_scores
-from dist_ssl.loading import captions
-from dist_ssl.loading.labels import has_classes
-from dist_ssl.loading.masks import has_masks
 from dist_ssl.runs.scores import KNN, MIOU
 
 # The sets' names. With captions a set may have other samples, so it is then opened apart.

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 import tifffile
 
-from dist_ssl.catalogue.piece_reader import PieceReader
-from dist_ssl.catalogue.pieces import Kind, Tiling
 from dist_ssl.config.mask_classes import UNLABELLED, MaskClasses
-from dist_ssl.decoding import dicom, nifti, tiff_tags
-from dist_ssl.decoding.anatomy import OF_A_STACK
-from dist_ssl.decoding.blank import pixels_with_data
-from dist_ssl.decoding.masks import colours_of, read_mask
-from dist_ssl.decoding.scene import Scene
+from dist_ssl.data.catalogue.piece_reader import PieceReader
+from dist_ssl.data.catalogue.pieces import Kind, Tiling
+from dist_ssl.data.decoding import dicom, nifti, tiff_tags
+from dist_ssl.data.decoding.anatomy import OF_A_STACK
+from dist_ssl.data.decoding.blank import pixels_with_data
+from dist_ssl.data.decoding.masks import colours_of, read_mask
+from dist_ssl.data.decoding.scene import Scene
 from dist_ssl.evaluation.mosaics import Mosaic, Row
 
 # The column in which a piece's mask waits, as a PNG file.

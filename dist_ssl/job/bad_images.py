@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from dist_ssl.catalogue.dataset import Dataset
 from dist_ssl.console import say
+from dist_ssl.data.catalogue.dataset import Dataset
+from dist_ssl.data.loading.loader import Batch
 from dist_ssl.errors import UserError
-from dist_ssl.loading.loader import Batch
 
 _ALWAYS_ALLOWED = 10
 

@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable
 
 from dist_ssl.console import say
+from dist_ssl.evaluation.trained.export import as_safetensors
 from dist_ssl.models.weights import Weights
 from dist_ssl.runs import folder
 from dist_ssl.runs.best import Best, find_best
 from dist_ssl.runs.metrics import Row
 from dist_ssl.runs.scores import main_kind
 from dist_ssl.storage.store import Store
-from dist_ssl.trained.export import as_safetensors
 
 
 def keep_if_best(store: Store, row: Row, scored_on: str, weights: Callable[[], Weights]) -> None:

@@ -14,7 +14,7 @@ from dist_ssl.methods.needs import Needs
 from dist_ssl.models.backbones import BackboneSpec, build_backbone
 from dist_ssl.models.own_module import is_object_name
 from dist_ssl.models.published import architecture
-from dist_ssl.reporting.events import check_tensorboard
+from dist_ssl.runs.reporting.events import check_tensorboard
 
 
 def check_launch(config: Config, world: World, *, has_own_data: bool = False) -> None:

@@ -8,10 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dist_ssl.catalogue.dataset import Dataset
-from dist_ssl.catalogue.labels import class_number
 from dist_ssl.config.schema import Config, Eval
 from dist_ssl.console import say, still_working
+from dist_ssl.data.catalogue.dataset import Dataset
+from dist_ssl.data.catalogue.labels import class_number
+from dist_ssl.data.loading.labels import class_of
+from dist_ssl.data.loading.reading import About
+from dist_ssl.data.views.geometry import NoViews
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
@@ -26,14 +29,11 @@ from dist_ssl.evaluation.features import (
 from dist_ssl.evaluation.mask_survey import Masked, find_masks
 from dist_ssl.evaluation.patch_probe import fit_patch_probe
 from dist_ssl.evaluation.probe import Probe
-from dist_ssl.loading.labels import class_of
-from dist_ssl.loading.reading import About
 from dist_ssl.methods.needs import Needs
 from dist_ssl.models.modes import evaluating
 from dist_ssl.models.task_heads import Classes
 from dist_ssl.randomness import mix
 from dist_ssl.training.state import State
-from dist_ssl.views.geometry import NoViews
 
 _LABELS_AT_ONCE = 1024
 _IMAGES_FOR_THE_PROBE = 16384

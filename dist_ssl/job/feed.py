@@ -8,18 +8,18 @@ from functools import partial
 
 import numpy as np
 
-from dist_ssl.catalogue.dataset import Dataset
+from dist_ssl.data.catalogue.dataset import Dataset
+from dist_ssl.data.loading.loader import Batch, Loader, Plan
+from dist_ssl.data.loading.opening import Demand, Node, open_loader
+from dist_ssl.data.loading.order import Order
+from dist_ssl.data.loading.own_data import OwnData
+from dist_ssl.data.loading.stored_features import NO_STORES, Stores
+from dist_ssl.data.views.geometry import Cutter, NoViews, RandomCrops
+from dist_ssl.data.views.masks import CropsWithMasks
+from dist_ssl.data.views.user_code import Transform, resolve_transform
 from dist_ssl.distributed.world import World
 from dist_ssl.job.bad_images import BadImages
-from dist_ssl.loading.loader import Batch, Loader, Plan
-from dist_ssl.loading.opening import Demand, Node, open_loader
-from dist_ssl.loading.order import Order
-from dist_ssl.loading.own_data import OwnData
-from dist_ssl.loading.stored_features import NO_STORES, Stores
 from dist_ssl.training.step import Step
-from dist_ssl.views.geometry import Cutter, NoViews, RandomCrops
-from dist_ssl.views.masks import CropsWithMasks
-from dist_ssl.views.user_code import Transform, resolve_transform
 
 # Past these, a vote costs nothing beside the step, and a stop should not wait for one more step.
 _SECONDS_OF_A_SLOW_LOAD, _SECONDS_OF_A_SLOW_STEP = 0.5, 2.0

@@ -3,20 +3,20 @@
 import os
 from typing import Any
 
-from dist_ssl.catalogue.indexing import Search, open_dataset
 from dist_ssl.config.fields import is_bucket, names_a_class, on_disk_or_bucket
 from dist_ssl.config.schema import Config
 from dist_ssl.config.trees import dotted
+from dist_ssl.data.catalogue.indexing import Search, open_dataset
+from dist_ssl.data.loading.masks import has_masks
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
+from dist_ssl.evaluation.trained.sources import find_source
 from dist_ssl.job.origin import open_own_data, stored_start
-from dist_ssl.loading.masks import has_masks
 from dist_ssl.methods.needs import Needs
 from dist_ssl.models.backbones import is_torchvision_resnet
 from dist_ssl.models.own_module import is_object_name
 from dist_ssl.models.published import HUBS
 from dist_ssl.runs.checkpoints import Checkpoint
-from dist_ssl.trained.sources import find_source
 
 _METHOD, _BACKBONE, _INIT, _SIZE = "method.name", "model.backbone", "model.init", "views.size"
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from dist_ssl.catalogue.dataset import Dataset
 from dist_ssl.config.fields import is_url
 from dist_ssl.config.schema import Config
 from dist_ssl.console import say, still_working
+from dist_ssl.data.catalogue.dataset import Dataset
 from dist_ssl.distributed.driver import missing_kernels
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import World
@@ -21,6 +21,11 @@ from dist_ssl.job.classes import fit_head
 from dist_ssl.job.feed import open_feed
 from dist_ssl.job.locked_pass import run_locked_towers
 from dist_ssl.job.loop import Loop
+from dist_ssl.job.monitoring.alarms import Alarms
+from dist_ssl.job.monitoring.evaluator import Evaluator, ScoredSets, evaluation_config
+from dist_ssl.job.monitoring.gallery import open_gallery
+from dist_ssl.job.monitoring.monitor import Monitor
+from dist_ssl.job.monitoring.profiling import Tracer
 from dist_ssl.job.origin import Origin, open_own_data, open_training_data, with_run_dir
 from dist_ssl.job.outputs import Outputs
 from dist_ssl.job.run import Run
@@ -29,11 +34,6 @@ from dist_ssl.job.setup import Setup, set_up
 from dist_ssl.job.stepper import Stepper
 from dist_ssl.job.teacher_pass import consult_teacher
 from dist_ssl.methods.needs import Needs
-from dist_ssl.monitoring.alarms import Alarms
-from dist_ssl.monitoring.evaluator import Evaluator, ScoredSets, evaluation_config
-from dist_ssl.monitoring.gallery import open_gallery
-from dist_ssl.monitoring.monitor import Monitor
-from dist_ssl.monitoring.profiling import Tracer
 from dist_ssl.runs import checkpoints, folder
 from dist_ssl.runs.metrics import read_rows
 

@@ -9,14 +9,9 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from dist_ssl.catalogue.dataset import Dataset
-from dist_ssl.distributed.world import World
-from dist_ssl.errors import UserError
-from dist_ssl.evaluation.features import Extractor
-from dist_ssl.files import digest_of
-from dist_ssl.job.storing import fill, parts_of
-from dist_ssl.loading.loader import Batch
-from dist_ssl.loading.stored_features import (
+from dist_ssl.data.catalogue.dataset import Dataset
+from dist_ssl.data.loading.loader import Batch
+from dist_ssl.data.loading.stored_features import (
     NO_STORES,
     StoredCaptions,
     StoredFeatures,
@@ -24,13 +19,18 @@ from dist_ssl.loading.stored_features import (
     data_key,
     stored_type,
 )
+from dist_ssl.data.views.geometry import NoViews
+from dist_ssl.distributed.world import World
+from dist_ssl.errors import UserError
+from dist_ssl.evaluation.features import Extractor
+from dist_ssl.evaluation.trained.text import TextEncoder
+from dist_ssl.files import digest_of
+from dist_ssl.job.storing import fill, parts_of
 from dist_ssl.models.modes import evaluating
 from dist_ssl.models.text import digest_of_tensors
 from dist_ssl.runs.folder import TEACHER_FEATURES
 from dist_ssl.runs.workplace import Workplace
-from dist_ssl.trained.text import TextEncoder
 from dist_ssl.training.step import Step
-from dist_ssl.views.geometry import NoViews
 
 
 def run_locked_towers(step: Step, dataset: Dataset, run: Workplace, world: World) -> Stores:

@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from functools import partial
 
 from dist_ssl.console import duration, progress, say, shows_bar, still_working
+from dist_ssl.data.loading.loader import Batch
 from dist_ssl.job.feed import Feed
+from dist_ssl.job.monitoring.alarms import Alarms
+from dist_ssl.job.monitoring.evaluator import Evaluator
+from dist_ssl.job.monitoring.monitor import Monitor
+from dist_ssl.job.monitoring.pairs import pairs_sheet
+from dist_ssl.job.monitoring.profiling import Tracer
 from dist_ssl.job.outputs import Outputs
 from dist_ssl.job.saver import Saver
 from dist_ssl.job.stepper import Stepper
-from dist_ssl.loading.loader import Batch
-from dist_ssl.monitoring.alarms import Alarms
-from dist_ssl.monitoring.evaluator import Evaluator
-from dist_ssl.monitoring.monitor import Monitor
-from dist_ssl.monitoring.pairs import pairs_sheet
-from dist_ssl.monitoring.profiling import Tracer
-from dist_ssl.reporting.reporter import summarise
 from dist_ssl.runs.metrics import Row
+from dist_ssl.runs.reporting.reporter import summarise
 from dist_ssl.training.schedule import Schedule
 from dist_ssl.training.state import State
 

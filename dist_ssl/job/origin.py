@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from dist_ssl.catalogue.dataset import Dataset, check_same_data, is_location, recorded_shards
-from dist_ssl.catalogue.indexing import Search, open_dataset
 from dist_ssl.config.changes import (
     BRANCH,
     CONTINUATION,
@@ -24,12 +22,14 @@ from dist_ssl.config.loading import stored_config
 from dist_ssl.config.schema import Config
 from dist_ssl.config.trees import dotted
 from dist_ssl.console import say
+from dist_ssl.data.catalogue.dataset import Dataset, check_same_data, is_location, recorded_shards
+from dist_ssl.data.catalogue.indexing import Search, open_dataset
+from dist_ssl.data.loading.captions import check_has_captions
+from dist_ssl.data.loading.labels import check_has_labels
+from dist_ssl.data.loading.own_data import OwnData
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
 from dist_ssl.job.checks import check_new_run
-from dist_ssl.loading.captions import check_has_captions
-from dist_ssl.loading.labels import check_has_labels
-from dist_ssl.loading.own_data import OwnData
 from dist_ssl.methods.needs import Needs
 from dist_ssl.models.stored import content_digest
 from dist_ssl.models.weights import spec_from_json

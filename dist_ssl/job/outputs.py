@@ -11,21 +11,21 @@ from dist_ssl.config import text
 from dist_ssl.config.fields import is_url
 from dist_ssl.config.schema import Config
 from dist_ssl.console import say
+from dist_ssl.distributed.processes.background import Background, finished
+from dist_ssl.distributed.processes.ranks import Ranks
 from dist_ssl.errors import Failure, UserError
+from dist_ssl.evaluation.trained.export import as_safetensors
 from dist_ssl.files import remove_partial_files
 from dist_ssl.job.best import forget_best, keep_if_best
+from dist_ssl.job.monitoring.gallery import GALLERY
 from dist_ssl.job.origin import Origin, find_origin
-from dist_ssl.monitoring.gallery import GALLERY
-from dist_ssl.processes.background import Background, finished
-from dist_ssl.processes.ranks import Ranks
-from dist_ssl.reporting.reporter import Reporter
-from dist_ssl.reporting.tracker import choose_run_id
 from dist_ssl.runs import checkpoints, folder
 from dist_ssl.runs.metrics import Row
 from dist_ssl.runs.mirror import Mirror, working_copy
+from dist_ssl.runs.reporting.reporter import Reporter
+from dist_ssl.runs.reporting.tracker import choose_run_id
 from dist_ssl.runs.status import Owner, read_status
 from dist_ssl.runs.workplace import Workplace
-from dist_ssl.trained.export import as_safetensors
 from dist_ssl.training.schedule import Schedule
 from dist_ssl.training.state import Snapshot, State
 

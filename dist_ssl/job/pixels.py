@@ -6,19 +6,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dist_ssl.catalogue.dataset import Dataset
 from dist_ssl.config.pixel_format import KINDS, PHOTOS, PixelFormat, Range, kind_of
 from dist_ssl.config.schema import Config, Data
-from dist_ssl.decoding.bands import is_transparency
-from dist_ssl.decoding.images import OtherFormat, Photo
-from dist_ssl.decoding.stored import Levels, Stored
+from dist_ssl.data.catalogue.dataset import Dataset
+from dist_ssl.data.decoding.bands import is_transparency
+from dist_ssl.data.decoding.images import OtherFormat, Photo
+from dist_ssl.data.decoding.stored import Levels, Stored
+from dist_ssl.data.loading.order import Order
+from dist_ssl.data.loading.sampling import first_shard, look_at, spread_indices, spread_shards
+from dist_ssl.data.views import levels
+from dist_ssl.data.views.pixels import as_floats, check_fits, in_channels, on_common_scale
 from dist_ssl.errors import UserError
-from dist_ssl.loading.order import Order
-from dist_ssl.loading.sampling import first_shard, look_at, spread_indices, spread_shards
 from dist_ssl.models.initial import Found
 from dist_ssl.randomness import mix
-from dist_ssl.views import levels
-from dist_ssl.views.pixels import as_floats, check_fits, in_channels, on_common_scale
 
 _GLANCE, _IMAGES, _MOST_DECODED_BYTES = 16, 256, 2**31
 _PIXELS_OF_AN_IMAGE, _VALUES_OF_AN_IMAGE = 2048, 2**15

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from dist_ssl.reporting.curves import Curves
 from dist_ssl.runs.metrics import Row, read_rows
+from dist_ssl.runs.reporting.curves import Curves
 from dist_ssl.runs.status import read_status
 from dist_ssl.storage.store import Store
 

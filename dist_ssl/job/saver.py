@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 from dist_ssl.console import say
+from dist_ssl.distributed.processes.background import finished
 from dist_ssl.distributed.world import World, is_lost_contact
 from dist_ssl.errors import Failure, Stopped
 from dist_ssl.job.outputs import Outputs
-from dist_ssl.processes.background import finished
 from dist_ssl.training.schedule import Schedule
 from dist_ssl.training.state import Diverged, State
 

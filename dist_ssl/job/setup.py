@@ -7,9 +7,10 @@ from typing import NamedTuple, cast
 
 from torch import nn
 
-from dist_ssl.catalogue.dataset import Dataset
 from dist_ssl.config.schema import Config
 from dist_ssl.console import say
+from dist_ssl.data.catalogue.dataset import Dataset
+from dist_ssl.data.loading.order import Order
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
@@ -18,13 +19,12 @@ from dist_ssl.job.fitting import Fit, fit_chunks
 from dist_ssl.job.origin import Origin
 from dist_ssl.job.pixels import find_pixels
 from dist_ssl.job.teacher import open_teacher
-from dist_ssl.loading.order import Order
 from dist_ssl.models.backbones import BackboneSpec
 from dist_ssl.models.initial import Found, initial_weights, resumed_spec
 from dist_ssl.models.initial_text import initial_text
+from dist_ssl.models.pixels_in_words import describe
 from dist_ssl.models.task_heads import Classes
 from dist_ssl.models.text import TextSpec, TextWeights
-from dist_ssl.reporting.pixels import describe
 from dist_ssl.runs.checkpoints import Checkpoint
 from dist_ssl.training.network import Blueprint
 from dist_ssl.training.schedule import Schedule

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
 from dist_ssl.console import say, still_working
+from dist_ssl.data.loading.loader import Batch
 from dist_ssl.distributed.hardware import is_out_of_memory
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import Failure
 from dist_ssl.job.fitting import Fit
 from dist_ssl.job.watchdog import watching_ranks
-from dist_ssl.loading.loader import Batch
 from dist_ssl.training.step import Result, Step
 
 # torchrun kills a rank 30 s after a stop signal, and saving needs some of that.

@@ -17,14 +17,14 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from dist_ssl.catalogue.dataset import Dataset
 from dist_ssl.console import count_bytes, say
+from dist_ssl.data.catalogue.dataset import Dataset
+from dist_ssl.data.loading.stored_features import StoredFeatures
 from dist_ssl.distributed.collectives import groups
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import Failure, UserError
 from dist_ssl.evaluation.features import readable_blocks
 from dist_ssl.files import remove_partial_files
-from dist_ssl.loading.stored_features import StoredFeatures
 from dist_ssl.runs.folder import TEACHER_FEATURES
 from dist_ssl.runs.workplace import Workplace
 

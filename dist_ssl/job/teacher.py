@@ -10,21 +10,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dist_ssl.catalogue.dataset import Dataset
 from dist_ssl.config.methods import FrozenTeacherSettings
 from dist_ssl.config.schema import Config
+from dist_ssl.data.catalogue.dataset import Dataset
+from dist_ssl.data.loading.sampling import spread_indices, spread_shards
 from dist_ssl.distributed.collectives import groups
 from dist_ssl.distributed.hardware import Hardware, is_out_of_memory
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import Failure, UserError
 from dist_ssl.evaluation.features import Extractor
+from dist_ssl.evaluation.trained.teachers import Identity, build_teacher, read_teacher
 from dist_ssl.job.storing import BATCH
-from dist_ssl.loading.sampling import spread_indices, spread_shards
 from dist_ssl.models.backbones import BackboneSpec
 from dist_ssl.models.initial import Found
 from dist_ssl.models.tokens import Features
 from dist_ssl.runs.checkpoints import Checkpoint
-from dist_ssl.trained.teachers import Identity, build_teacher, read_teacher
 from dist_ssl.training.frozen_teacher import FrozenTeacher
 
 T = TypeVar("T")

@@ -8,19 +8,19 @@ from pathlib import Path
 
 import numpy as np
 
-from dist_ssl.catalogue.dataset import Dataset
 from dist_ssl.console import say
-from dist_ssl.distributed.world import World
-from dist_ssl.files import digest_of, write_atomically
-from dist_ssl.job.storing import fill, make_folder, parts_of
-from dist_ssl.job.teacher import Lesson, Teaching
-from dist_ssl.loading.stored_features import (
+from dist_ssl.data.catalogue.dataset import Dataset
+from dist_ssl.data.loading.stored_features import (
     NO_STORES,
     StoredFeatures,
     Stores,
     data_key,
     stored_type,
 )
+from dist_ssl.distributed.world import World
+from dist_ssl.files import digest_of, write_atomically
+from dist_ssl.job.storing import fill, make_folder, parts_of
+from dist_ssl.job.teacher import Lesson, Teaching
 from dist_ssl.runs.folder import TEACHER_FEATURES
 from dist_ssl.runs.workplace import Workplace
 from dist_ssl.storage.seals import seal, unseal

@@ -6,9 +6,9 @@ import time
 
 import torch
 
-from dist_ssl.catalogue.dataset import Dataset
 from dist_ssl.config.schema import Config
 from dist_ssl.console import count_bytes
+from dist_ssl.data.catalogue.dataset import Dataset
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import World
 from dist_ssl.evaluation.outcome import check_training
@@ -17,8 +17,8 @@ from dist_ssl.job.feed import open_feed
 from dist_ssl.job.origin import Origin
 from dist_ssl.job.setup import set_up
 from dist_ssl.job.stepper import Stepper
-from dist_ssl.replay.replayer import STEPS_BEFORE_A_REPLAY
 from dist_ssl.training.made_up import made_up_stores
+from dist_ssl.training.replay.replayer import STEPS_BEFORE_A_REPLAY
 
 
 def try_steps(config: Config, dataset: Dataset | None, world: World) -> str:

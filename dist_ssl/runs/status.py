@@ -14,9 +14,9 @@ from typing import Any, Self
 
 from dist_ssl.config.loading import RUNS_STATUS
 from dist_ssl.console import current_work
+from dist_ssl.distributed.processes.machine import has_ended, this_machine, this_process
 from dist_ssl.errors import InUse, UserError
 from dist_ssl.files import try_lock
-from dist_ssl.processes.machine import has_ended, this_machine, this_process
 from dist_ssl.redaction import redact
 from dist_ssl.storage.disk import Disk, FileLock
 from dist_ssl.storage.opening import Folder, open_store

@@ -19,8 +19,8 @@ from contextlib import suppress
 from typing import Any, Self
 
 from dist_ssl.console import say
+from dist_ssl.distributed.processes.machine import has_ended, this_process
 from dist_ssl.errors import Failure, InUse, TakenOver
-from dist_ssl.processes.machine import has_ended, this_process
 from dist_ssl.storage.store import Store
 
 _SECONDS_BETWEEN_RENEWALS = 3.0

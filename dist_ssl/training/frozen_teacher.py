@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from dist_ssl.compiling import fused
 from dist_ssl.config.methods import FrozenTeacherSettings
+from dist_ssl.data.views.colour import Normalise
 from dist_ssl.distributed.hardware import Hardware
+from dist_ssl.evaluation.trained.teachers import Identity
 from dist_ssl.models.backbones import BackboneSpec
 from dist_ssl.models.tokens import Features, Reader, pooled_only, token_reader
 from dist_ssl.models.widths import Widths
-from dist_ssl.trained.teachers import Identity
-from dist_ssl.views.colour import Normalise
 
 
 @fused

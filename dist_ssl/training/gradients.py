@@ -17,11 +17,11 @@ from torch.utils._pytree import tree_map_only
 from dist_ssl.distributed.reducer import Reducer
 from dist_ssl.methods.base import Encoded, Output
 from dist_ssl.models.buffers import Buffers
-from dist_ssl.replay.fixed import Fixed
-from dist_ssl.replay.replayer import Replayer
 from dist_ssl.training.chunks import Chunks
 from dist_ssl.training.network import Network
 from dist_ssl.training.passes import Passes
+from dist_ssl.training.replay.fixed import Fixed
+from dist_ssl.training.replay.replayer import Replayer
 
 T = TypeVar("T")
 # The gradient of each of a chunk's rows and losses. None where the loss does not use them.

@@ -11,27 +11,27 @@ import torch
 from torch import Tensor
 
 from dist_ssl import compiling
-from dist_ssl.catalogue.labels import class_number
 from dist_ssl.config.mask_classes import UNLABELLED
+from dist_ssl.data.catalogue.labels import class_number
+from dist_ssl.data.loading.labels import class_of
+from dist_ssl.data.loading.loader import Batch
+from dist_ssl.data.loading.reading import About
+from dist_ssl.data.views.colour import Augment, Normalise, draw_parameters, parameter_count
+from dist_ssl.data.views.growth import ViewSizes
 from dist_ssl.distributed.collectives import sum_over_ranks
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.normalising import Rows
 from dist_ssl.errors import UserError
-from dist_ssl.loading.labels import class_of
-from dist_ssl.loading.loader import Batch
-from dist_ssl.loading.reading import About
 from dist_ssl.methods.base import Chunk
 from dist_ssl.models.adapter import Crops
 from dist_ssl.models.text_adapter import Captions
 from dist_ssl.models.tokens import Features
 from dist_ssl.randomness import Purpose, mix, uniforms
-from dist_ssl.replay.fixed import Fixed
-from dist_ssl.replay.tape import as_one_operation
 from dist_ssl.training.chunks import Chunks
 from dist_ssl.training.frozen_teacher import resized
+from dist_ssl.training.replay.fixed import Fixed
+from dist_ssl.training.replay.tape import as_one_operation
 from dist_ssl.training.state import State
-from dist_ssl.views.colour import Augment, Normalise, draw_parameters, parameter_count
-from dist_ssl.views.growth import ViewSizes
 
 
 class Inputs:

@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
+from dist_ssl.data.loading.loader import Batch, Plan
+from dist_ssl.data.loading.reading import About
+from dist_ssl.data.loading.stored_features import Stores, stored_type
+from dist_ssl.data.loading.tokens import draw_captions
 from dist_ssl.distributed.hardware import Hardware
-from dist_ssl.loading.loader import Batch, Plan
-from dist_ssl.loading.reading import About
-from dist_ssl.loading.stored_features import Stores, stored_type
-from dist_ssl.loading.tokens import draw_captions
 from dist_ssl.training.network import Network
 from dist_ssl.training.state import State
 

@@ -16,12 +16,12 @@ from dist_ssl.errors import UserError
 from dist_ssl.methods.base import Encoded
 from dist_ssl.models.buffers import Buffers
 from dist_ssl.models.weights import host_copy
-from dist_ssl.replay.fixed import Fixed
 from dist_ssl.training.chunks import Chunks
 from dist_ssl.training.inputs import Inputs
 from dist_ssl.training.made_up import made_up_batch
 from dist_ssl.training.numbers import stage_numbers, staged_clock
 from dist_ssl.training.passes import Passes
+from dist_ssl.training.replay.fixed import Fixed
 from dist_ssl.training.schedule import Schedule
 from dist_ssl.training.state import State
 

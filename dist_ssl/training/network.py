@@ -9,9 +9,11 @@ from torch import nn
 
 from dist_ssl.config.fields import names_a_class
 from dist_ssl.config.schema import Config
+from dist_ssl.data.views.growth import sizes_by_stage
 from dist_ssl.distributed.batch_norm import Pass, spread_batch_norm
 from dist_ssl.distributed.hardware import Hardware, is_out_of_memory
 from dist_ssl.errors import UserError
+from dist_ssl.evaluation.trained.text import TextEncoder
 from dist_ssl.methods import build_method
 from dist_ssl.methods.base import Method, Networks
 from dist_ssl.methods.needs import Needs
@@ -30,9 +32,7 @@ from dist_ssl.models.tokens import is_plain_vit, patch_side, patches_overlap
 from dist_ssl.models.weights import Weights
 from dist_ssl.models.widths import widths_of
 from dist_ssl.runs import checkpoints
-from dist_ssl.trained.text import TextEncoder
 from dist_ssl.training.frozen_teacher import FrozenTeacher
-from dist_ssl.views.growth import sizes_by_stage
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.methods.base import Clock
-from dist_ssl.replay.fixed import Fixed
 from dist_ssl.training.inputs import Inputs
+from dist_ssl.training.replay.fixed import Fixed
 from dist_ssl.training.schedule import Schedule
 from dist_ssl.training.state import State
 

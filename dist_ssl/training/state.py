@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dist_ssl.config.schema import Config
 from dist_ssl.console import say
+from dist_ssl.data.views.growth import ViewSizes
 from dist_ssl.distributed.collectives import groups
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import World
@@ -24,7 +25,6 @@ from dist_ssl.training.muon import weight_matrices
 from dist_ssl.training.network import Blueprint, Network
 from dist_ssl.training.parameter_groups import blocks_of_version_1, build_optimizer, typical_weight
 from dist_ssl.training.schedule import Schedule
-from dist_ssl.views.growth import ViewSizes
 
 
 class Diverged(Failure):

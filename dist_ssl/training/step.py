@@ -9,17 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from dist_ssl.compiling import Compiler
+from dist_ssl.data.loading.loader import Batch
 from dist_ssl.distributed.collectives import world_size
 from dist_ssl.distributed.hardware import Hardware
-from dist_ssl.loading.loader import Batch
 from dist_ssl.randomness import Purpose, mix
-from dist_ssl.replay.fixed import Fixed
-from dist_ssl.replay.replayer import RecordingFailed, Replayer
 from dist_ssl.training.chunks import Chunks
 from dist_ssl.training.gradients import Gradients
 from dist_ssl.training.inputs import Inputs
 from dist_ssl.training.numbers import Numbers, stage_numbers, staged_clock
 from dist_ssl.training.passes import Passes
+from dist_ssl.training.replay.fixed import Fixed
+from dist_ssl.training.replay.replayer import RecordingFailed, Replayer
 from dist_ssl.training.schedule import Schedule
 from dist_ssl.training.state import State
 

@@ -22,8 +22,8 @@ from dist_ssl.config.loading import load_config
 from dist_ssl.config.methods import BUILT_IN, settings_class
 from dist_ssl.config.schema import SECTIONS
 from dist_ssl.config.trees import dotted
-from dist_ssl.reporting.report import Report
 from dist_ssl.runs import checkpoints
+from dist_ssl.runs.reporting.report import Report
 from tests.rigs import files, scenes
 from tests.rigs.jobs import Job
 from tests.rigs.plugins import Small

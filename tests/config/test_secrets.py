@@ -11,8 +11,8 @@ from dist_ssl.config.changes import check_changes, fixed_settings, flatten
 from dist_ssl.config.loading import load_config, stored_config
 from dist_ssl.console import printable
 from dist_ssl.errors import UserError
+from dist_ssl.evaluation.trained.export import export
 from dist_ssl.redaction import redact, redact_arguments, redact_tree
-from dist_ssl.trained.export import export
 from tests.rigs.jobs import Job, status
 from tests.rigs.plugins import Small, Troubled
 from tests.rigs.runs import TINY

@@ -11,8 +11,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from dist_ssl import all_gather, losses
-from dist_ssl.catalogue.indexing import Search, open_dataset
 from dist_ssl.config.loading import load_config
+from dist_ssl.data.catalogue.indexing import Search, open_dataset
 from dist_ssl.distributed.batch_norm import Pass, spread_batch_norm
 from dist_ssl.distributed.collectives import Shares, sum_over_ranks
 from dist_ssl.distributed.hardware import Hardware

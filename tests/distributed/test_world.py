@@ -10,16 +10,16 @@ import psutil
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dist_ssl.catalogue.indexing import Search, open_dataset
 from dist_ssl.config.loading import load_config
+from dist_ssl.data.catalogue.indexing import Search, open_dataset
 from dist_ssl.distributed import network
 from dist_ssl.distributed.collectives import groups
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import joining
+from dist_ssl.job.monitoring.monitor import Monitor
 from dist_ssl.job.origin import Origin
 from dist_ssl.job.setup import set_up
 from dist_ssl.job.stepper import Stepper
-from dist_ssl.monitoring.monitor import Monitor
 from tests.rigs.jobs import Job, on_ranks
 from tests.rigs.runs import METHODS, TINY, data_for
 from tests.rigs.steps import feed_without_a_teachers_pass

@@ -15,13 +15,13 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from dist_ssl import load_backbone
-from dist_ssl.catalogue.pack import pack
+from dist_ssl.data.catalogue.pack import pack
 from dist_ssl.distributed.collectives import Shares
 from dist_ssl.distributed.world import World
 from dist_ssl.evaluation import knn
 from dist_ssl.evaluation.labelled import Labelled
 from dist_ssl.evaluation.probe import Probe
-from dist_ssl.monitoring.health import effective_rank, gram_matrix, projection_health
+from dist_ssl.job.monitoring.health import effective_rank, gram_matrix, projection_health
 from tests.rigs import files
 from tests.rigs.jobs import Job, column, status, wait_until
 from tests.rigs.runs import train

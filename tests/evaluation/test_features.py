@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from dist_ssl.catalogue.indexing import Search, open_dataset
 from dist_ssl.config.loading import build_config
+from dist_ssl.data.catalogue.indexing import Search, open_dataset
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from dist_ssl import load_backbone
-from dist_ssl.catalogue.pack import pack
 from dist_ssl.config.loading import build_config
+from dist_ssl.data.catalogue.pack import pack
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
 from dist_ssl.evaluation import knn, probe

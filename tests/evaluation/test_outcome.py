@@ -9,7 +9,7 @@ from PIL import Image
 
 import dist_ssl
 from dist_ssl import UserError
-from dist_ssl.catalogue.pack import pack
+from dist_ssl.data.catalogue.pack import pack
 from dist_ssl.evaluation import probe
 from tests.rigs import files
 from tests.rigs.catalogue import dataset

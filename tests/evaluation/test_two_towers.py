@@ -17,11 +17,11 @@ from dist_ssl.config.schema import Train
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import World
 from dist_ssl.evaluation import nearest, retrieval
-from dist_ssl.reporting import wandb_client
-from dist_ssl.reporting.comparison import compare_runs
-from dist_ssl.reporting.comparison_views import as_text
+from dist_ssl.evaluation.trained.opening import open_model
 from dist_ssl.runs.best import find_best
-from dist_ssl.trained.opening import open_model
+from dist_ssl.runs.reporting import wandb_client
+from dist_ssl.runs.reporting.comparison import compare_runs
+from dist_ssl.runs.reporting.comparison_views import as_text
 from tests.rigs import files
 from tests.rigs.jobs import Job
 from tests.rigs.runs import TEACHER, TINY

@@ -20,8 +20,8 @@ from torch.testing import assert_close
 
 import dist_ssl
 from dist_ssl import UserError, load_backbone
+from dist_ssl.evaluation.trained.opening import Preprocess
 from dist_ssl.models.weights import spec_from_json
-from dist_ssl.trained.opening import Preprocess
 from tests.rigs.pixels import checked
 from tests.rigs.plugins import Small
 

@@ -8,10 +8,10 @@ from torch.testing import assert_close
 
 from dist_ssl import losses
 from dist_ssl.config.schema import Train, Views
+from dist_ssl.data.loading.ring import Ring
+from dist_ssl.data.views.geometry import RandomCrops
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import World
-from dist_ssl.loading.ring import Ring
-from dist_ssl.views.geometry import RandomCrops
 from tests import dense
 from tests.rigs.jobs import Job, column
 from tests.rigs.runs import METHODS, assert_same_state, train

@@ -9,8 +9,8 @@ from torch.testing import assert_close
 import dist_ssl
 from dist_ssl.evaluation import sets
 from dist_ssl.models.weights import Weights
-from dist_ssl.reporting.verdict import verdict
 from dist_ssl.runs.best import find_best
+from dist_ssl.runs.reporting.verdict import verdict
 from dist_ssl.training.step import Step
 from tests.rigs.runs import TINY, contents
 

@@ -11,9 +11,9 @@ from torch.testing import assert_close
 import dist_ssl
 from dist_ssl.compiling import Compiler
 from dist_ssl.config.schema import Views
+from dist_ssl.data.views.growth import sizes_by_stage
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
-from dist_ssl.views.growth import sizes_by_stage
 from tests.rigs.jobs import column, on_ranks
 from tests.rigs.runs import METHODS, TINY, assert_same_state, train
 from tests.rigs.steps import QUICK_BACKEND, bare_step, random_batch, trained

@@ -12,7 +12,7 @@ import pytest
 import safetensors.torch
 
 import dist_ssl
-from dist_ssl.monitoring.monitor import Monitor
+from dist_ssl.job.monitoring.monitor import Monitor
 from dist_ssl.runs import checkpoints
 from tests.rigs import files, jobs
 from tests.rigs.jobs import Job, column, status, wait_for_step

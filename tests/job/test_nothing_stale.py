@@ -10,11 +10,11 @@ from torch.testing import assert_close
 
 import dist_ssl
 from dist_ssl import UserError
-from dist_ssl.catalogue.pack import pack
 from dist_ssl.config.text import read_override
-from dist_ssl.reporting.comparison import compare_runs
-from dist_ssl.reporting.comparison_views import write_page
+from dist_ssl.data.catalogue.pack import pack
 from dist_ssl.runs.best import find_best
+from dist_ssl.runs.reporting.comparison import compare_runs
+from dist_ssl.runs.reporting.comparison_views import write_page
 from tests.rigs import files
 from tests.rigs.runs import METHODS, TEACHER, TINY, assert_same_state, contents
 

@@ -12,7 +12,7 @@ from nibabel.orientations import axcodes2ornt
 from PIL import Image
 
 import dist_ssl
-from dist_ssl.catalogue.pack import pack
+from dist_ssl.data.catalogue.pack import pack
 from tests.rigs import catalogue, runs
 from tests.rigs.jobs import column, wait_for_step
 from tests.rigs.runs import TEACHER, TINY

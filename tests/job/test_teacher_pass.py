@@ -69,7 +69,7 @@ def stalling(*arguments):
     """Each rank stores one part, and is then slow."""
     import time
 
-    from dist_ssl.loading.stored_features import StoredFeatures
+    from dist_ssl.data.loading.stored_features import StoredFeatures
     from tests.rigs.jobs import run_cli
 
     write = StoredFeatures.write

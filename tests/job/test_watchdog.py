@@ -7,7 +7,7 @@ import time
 import pytest
 
 from dist_ssl.job import watchdog
-from dist_ssl.monitoring.monitor import Monitor
+from dist_ssl.job.monitoring.monitor import Monitor
 from tests.rigs import jobs
 from tests.rigs.jobs import status, wait_for_step
 from tests.rigs.runs import LONG, train

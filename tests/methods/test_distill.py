@@ -9,14 +9,14 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import dist_ssl
-from dist_ssl.catalogue.indexing import Search, open_dataset
 from dist_ssl.config.loading import load_config
+from dist_ssl.data.catalogue.indexing import Search, open_dataset
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
+from dist_ssl.evaluation.trained.opening import Preprocess
 from dist_ssl.job.origin import Origin
 from dist_ssl.job.setup import set_up
-from dist_ssl.trained.opening import Preprocess
 from tests.rigs.runs import TEACHER, TINY, final_state
 from tests.rigs.steps import bare_step, random_batch
 

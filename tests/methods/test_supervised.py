@@ -8,8 +8,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from dist_ssl.config.loading import load_config
+from dist_ssl.data.loading.labels import class_of
 from dist_ssl.distributed.world import World
-from dist_ssl.loading.labels import class_of
 from dist_ssl.models.task_heads import Predictor
 from dist_ssl.training.schedule import Schedule
 from tests.rigs.runs import METHODS

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import dist_ssl
-from dist_ssl.loading.reading import About
-from dist_ssl.loading.tokens import draw_captions
+from dist_ssl.data.loading.reading import About
+from dist_ssl.data.loading.tokens import draw_captions
 from dist_ssl.losses import clip_loss
 from dist_ssl.models import tokenizer
 from dist_ssl.models.weights import host_copy

@@ -3,6 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from dist_ssl.config.loading import load_config
+from dist_ssl.evaluation.trained.export import write_safetensors
 from dist_ssl.models.backbones import (
     IMAGENET_MEAN,
     IMAGENET_STD,
@@ -13,9 +14,8 @@ from dist_ssl.models.backbones import (
 from dist_ssl.models.first_layer import keep_input_precision
 from dist_ssl.models.initial import Found, initial_weights
 from dist_ssl.models.weights import Weights
-from dist_ssl.trained.export import write_safetensors
+from tests.data.views.test_deep_views import deep
 from tests.rigs.runs import TINY
-from tests.views.test_deep_views import deep
 
 
 @pytest.mark.parametrize("name", ["convnet", "resnet18", "resnet18_cifar", "timm/test_vit"])

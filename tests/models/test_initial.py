@@ -6,12 +6,12 @@ import torch
 
 from dist_ssl.config.loading import load_config
 from dist_ssl.errors import UserError
+from dist_ssl.evaluation.trained.export import write_safetensors
 from dist_ssl.job.checks import check_new_run
 from dist_ssl.models.backbones import BackboneSpec, build_backbone
 from dist_ssl.models.initial import initial_weights
 from dist_ssl.models.own_module import own_backbone_settings
 from dist_ssl.models.weights import Weights
-from dist_ssl.trained.export import write_safetensors
 
 VIT = {"model.backbone": "timm/test_vit", "views.size": 32}
 

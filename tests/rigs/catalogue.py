@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from dist_ssl.catalogue.dataset import recorded_shards
-from dist_ssl.catalogue.indexing import Search, open_dataset
-from dist_ssl.catalogue.shard_store import ShardStore
 from dist_ssl.config.loading import build_config
-from dist_ssl.loading.reading import Reader
-from dist_ssl.processes.ranks import Ranks
-from dist_ssl.views.geometry import CentreCrop
+from dist_ssl.data.catalogue.dataset import recorded_shards
+from dist_ssl.data.catalogue.indexing import Search, open_dataset
+from dist_ssl.data.catalogue.shard_store import ShardStore
+from dist_ssl.data.loading.reading import Reader
+from dist_ssl.data.views.geometry import CentreCrop
+from dist_ssl.distributed.processes.ranks import Ranks
 
 
 def settings(**data):

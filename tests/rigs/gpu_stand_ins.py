@@ -6,7 +6,7 @@ from unittest.mock import patch
 import torch
 
 from dist_ssl.distributed import norm_kernels, normalising
-from dist_ssl.replay.tape import Tape
+from dist_ssl.training.replay.tape import Tape
 
 
 def _wide(values):

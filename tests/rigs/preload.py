@@ -7,7 +7,7 @@ from PIL import Image
 
 from dist_ssl.config.loading import load_config
 from dist_ssl.config.methods import BUILT_IN
-from dist_ssl.reporting.curves import TEMPLATES
+from dist_ssl.runs.reporting.curves import TEMPLATES
 
 _LATE_IMPORTS = (
     *("dist_ssl.cli", "dist_ssl.job.launch", "dist_ssl.evaluation.embed"),

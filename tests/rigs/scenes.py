@@ -11,14 +11,14 @@ import tifffile
 from pydicom import Dataset, uid
 from pydicom.dataset import FileMetaDataset
 
-from dist_ssl.catalogue.piece_reader import PieceReader
-from dist_ssl.catalogue.shard_store import ShardStore
 from dist_ssl.config.pixel_format import KINDS, RULES, PixelFormat
-from dist_ssl.decoding.images import BadImage
+from dist_ssl.data.catalogue.piece_reader import PieceReader
+from dist_ssl.data.catalogue.shard_store import ShardStore
+from dist_ssl.data.decoding.images import BadImage
+from dist_ssl.data.loading.reading import Reader
+from dist_ssl.data.views.geometry import NoViews
+from dist_ssl.data.views.pixels import conformed
 from dist_ssl.evaluation import holdout
-from dist_ssl.loading.reading import Reader
-from dist_ssl.views.geometry import NoViews
-from dist_ssl.views.pixels import conformed
 from tests.rigs import catalogue
 from tests.rigs.servers import Loopback
 

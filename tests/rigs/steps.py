@@ -8,22 +8,22 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from dist_ssl.config.loading import load_config
 from dist_ssl.config.mask_classes import MaskClasses
+from dist_ssl.data.loading.loader import Batch, Plan
+from dist_ssl.data.loading.reading import About
+from dist_ssl.data.loading.stored_features import stored_type
+from dist_ssl.data.loading.tokens import draw_captions
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.job.feed import open_feed
 from dist_ssl.job.teacher import open_teacher
-from dist_ssl.loading.loader import Batch, Plan
-from dist_ssl.loading.reading import About
-from dist_ssl.loading.stored_features import stored_type
-from dist_ssl.loading.tokens import draw_captions
 from dist_ssl.methods.needs import Needs
 from dist_ssl.models.initial import Found, initial_weights
 from dist_ssl.models.initial_text import initial_text
 from dist_ssl.models.task_heads import Classes
 from dist_ssl.models.weights import host_copy
-from dist_ssl.replay.tape import Tape
 from dist_ssl.training.chunks import Chunks
 from dist_ssl.training.made_up import made_up_stores
 from dist_ssl.training.network import Blueprint
+from dist_ssl.training.replay.tape import Tape
 from dist_ssl.training.schedule import Schedule
 from dist_ssl.training.state import State
 from dist_ssl.training.step import Step

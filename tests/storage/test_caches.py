@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import settings as trials
 from hypothesis import strategies as st
 
-from dist_ssl.catalogue.shard_store import ShardStore
+from dist_ssl.data.catalogue.shard_store import ShardStore
 from dist_ssl.errors import UserError
 from dist_ssl.storage import user_cache
 from dist_ssl.storage.faults import FileFault

@@ -13,7 +13,7 @@ import fsspec.config
 import pytest
 
 import dist_ssl
-from dist_ssl.catalogue.shard_store import ShardStore
+from dist_ssl.data.catalogue.shard_store import ShardStore
 from dist_ssl.errors import Failure, UserError
 from dist_ssl.storage.opening import open_store
 from dist_ssl.storage.remote import Storage

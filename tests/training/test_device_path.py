@@ -18,8 +18,8 @@ from dist_ssl.distributed.collectives import Shares
 from dist_ssl.distributed.hardware import Hardware, _cuda_switches
 from dist_ssl.distributed.normalising import Rows
 from dist_ssl.distributed.world import World
+from dist_ssl.job.monitoring.health import projection_health
 from dist_ssl.models.backbones import ConvNet
-from dist_ssl.monitoring.health import projection_health
 from tests.rigs.jobs import on_ranks
 from tests.rigs.runs import METHODS
 from tests.rigs.steps import AWKWARD, QUICK_BACKEND, bare_step, random_batch, trained

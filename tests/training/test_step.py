@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
+from dist_ssl.data.views.colour import Augment, Normalise, draw_parameters
 from dist_ssl.distributed.collectives import Shares
 from dist_ssl.distributed.world import World
 from dist_ssl.models.backbones import ConvNet
 from dist_ssl.training.chunks import Chunks, chunk_of
-from dist_ssl.views.colour import Augment, Normalise, draw_parameters
 from tests import dense
 from tests.rigs.jobs import on_ranks
 from tests.rigs.runs import METHODS
