@@ -39,7 +39,7 @@ class InUse(UserError):
 
     def __str__(self) -> str:
         folder, *known = self.args
-        job = "".join(f" (process {about.get('pid')} on {about.get('host')})" for about in known)
+        job = "".join(f" (process {meta.get('pid')} on {meta.get('host')})" for meta in known)
         return f"{folder} is in use by a running job{job}. Stop that job, or choose another folder."
 
 

@@ -19,7 +19,7 @@ _STOCK_FORWARDS = (_BatchNorm.forward, nn.SyncBatchNorm.forward)
 
 
 @dataclass
-class Pass:
+class PassContext:
     """What the layers of a network need to know of the pass under way."""
 
     rows: Rows = field(default_factory=Rows)
@@ -36,7 +36,7 @@ class ViewNorm(nn.BatchNorm1d):
         return output.view(input.shape)
 
 
-def spread_batch_norm(module: nn.Module, current: Pass) -> None:
+def spread_batch_norm(module: nn.Module, current: PassContext) -> None:
     """Make every batch norm layer in `module` a collective in training mode. Each keeps its
     parameters, its buffers and, if it has one, its own `forward`.
     """

@@ -233,11 +233,11 @@ def _to_table(block: Block, output: Output) -> pa.Table:
     shards = [dataset.shards[number] for number in dataset.shard_numbers(block.indices)]
     common: dict[str, list[Any]] = {
         "shard": [as_utf8(shard.name) for shard in shards],
-        "key": [as_utf8(about.key) for about in block.abouts],
-        "path": [as_utf8(about.path) for about in block.abouts],
-        "label": [about.label for about in block.abouts],
-        "class_name": [as_utf8(about.class_name) for about in block.abouts],
+        "key": [as_utf8(meta.key) for meta in block.metadata],
+        "path": [as_utf8(meta.path) for meta in block.metadata],
+        "label": [meta.label for meta in block.metadata],
+        "class_name": [as_utf8(meta.class_name) for meta in block.metadata],
     }
     for name in PLACE_COLUMNS.names if output.has_places else ():
-        common[name] = [getattr(about.place, name, None) for about in block.abouts]
+        common[name] = [getattr(meta.place, name, None) for meta in block.metadata]
     return pa.table(common | output.columns(block), schema=_schema(output))

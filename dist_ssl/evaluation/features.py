@@ -17,7 +17,7 @@ from dist_ssl.console import progress, say
 from dist_ssl.data.catalogue.dataset import Dataset
 from dist_ssl.data.loading.loader import Batch, Plan, Wrap, as_array
 from dist_ssl.data.loading.opening import Demand, Node, open_loader
-from dist_ssl.data.loading.reading import About
+from dist_ssl.data.loading.reading import Metadata
 from dist_ssl.data.views.colour import Normalise
 from dist_ssl.data.views.geometry import Cutter
 from dist_ssl.distributed.collectives import groups
@@ -101,7 +101,7 @@ class Block(NamedTuple):
     """The samples that could be read."""
 
     indices: np.ndarray
-    abouts: list[About]
+    metadata: list[Metadata]
     features: Tensor  # (n, D) on the host
     fingerprints: np.ndarray  # (n,) int64, of the pixels; zeros unless they were asked for
 
@@ -193,9 +193,9 @@ class Extractor:
 
     def usable_pixels(self, batch: Batch) -> Tensor:
         """Bad images are named, and their rows are zeros."""
-        for row, about in enumerate(batch.abouts):
-            if about.fault is not None:
-                self.say_once(f"Left out {about.fault}.", any_rank=True)
+        for row, meta in enumerate(batch.metadata):
+            if meta.fault is not None:
+                self.say_once(f"Left out {meta.fault}.", any_rank=True)
                 batch.pixels[0][row] = 0
         return batch.pixels[0]
 
@@ -206,7 +206,7 @@ class Extractor:
         digests = np.zeros(len(pixels), np.int64)
         if fingerprints:
             digests = fingerprints_of(pixels.numpy())
-        return Block(batch.plan.indices, batch.abouts, features, digests)
+        return Block(batch.plan.indices, batch.metadata, features, digests)
 
     def _features(self, images: Tensor) -> Tensor:
         # A copy, since a ViT's output can be a view that holds on to all its tokens.
@@ -254,8 +254,8 @@ def _read_back(blocks: list[Block]) -> Generator[Block, None, None]:
     """With one copy from the device, and without the rows of bad images."""
     joined = torch.cat([block.features for block in blocks]).cpu()
     for block, features in zip(
-        blocks, joined.split([len(it.abouts) for it in blocks]), strict=True
+        blocks, joined.split([len(it.metadata) for it in blocks]), strict=True
     ):
-        good = np.array([about.fault is None for about in block.abouts])
-        abouts = [about for about in block.abouts if about.fault is None]
-        yield Block(block.indices[good], abouts, features[good], block.fingerprints[good])
+        good = np.array([meta.fault is None for meta in block.metadata])
+        metadata = [meta for meta in block.metadata if meta.fault is None]
+        yield Block(block.indices[good], metadata, features[good], block.fingerprints[good])

@@ -81,10 +81,10 @@ def _answers(head: Head, block: Block) -> Iterator[_Answer]:
     """For the images that have a label."""
     with torch.no_grad():
         greatest, predicted = head(block.features.to(head.weight.device)).softmax(1).max(1)
-    columns = block.indices.tolist(), block.abouts, predicted.tolist(), greatest.tolist()
-    for sample, about, number, probability in zip(*columns, strict=True):
-        if about.meaning is not None:
-            yield _Answer(sample, about.meaning, number, probability)
+    columns = block.indices.tolist(), block.metadata, predicted.tolist(), greatest.tolist()
+    for sample, meta, number, probability in zip(*columns, strict=True):
+        if meta.meaning is not None:
+            yield _Answer(sample, meta.meaning, number, probability)
 
 
 def _score_classes(extractor: Extractor, head: Head, dataset: Dataset, name: str) -> HeadScore:
@@ -96,7 +96,7 @@ def _score_classes(extractor: Extractor, head: Head, dataset: Dataset, name: str
         for block in blocks:
             answers += _answers(head, block)
             features.append(block.features)
-            fingerprints += units_of(block.abouts, block.fingerprints).tolist()
+            fingerprints += units_of(block.metadata, block.fingerprints).tolist()
     found = set().union(*world.gather({answer.label for answer in answers}))
     places = _places_among(classes, Labels(name, found))
     pairs = Counter((places[answer.label], answer.predicted) for answer in answers)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dist_ssl.data.loading.reading import About
+from dist_ssl.data.loading.reading import Metadata
 from dist_ssl.randomness import permutation
 
 FOLDS = 5
@@ -15,10 +15,10 @@ MOST_FOR_CROSS_VALIDATION = 2000
 _WIDER = 1.25
 
 
-def units_of(abouts: Sequence[About], fingerprints: np.ndarray) -> np.ndarray:
+def units_of(metadata: Sequence[Metadata], fingerprints: np.ndarray) -> np.ndarray:
     """`(N,)` int64. A unit stays on one side: an image's copies, or all of a scene or a series."""
-    pairs = zip(abouts, fingerprints.tolist(), strict=True)
-    return np.array([about.place.group if about.place else own for about, own in pairs], np.int64)
+    pairs = zip(metadata, fingerprints.tolist(), strict=True)
+    return np.array([meta.place.group if meta.place else own for meta, own in pairs], np.int64)
 
 
 def held_out(labels: np.ndarray, units: np.ndarray) -> np.ndarray:

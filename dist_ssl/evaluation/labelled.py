@@ -238,11 +238,11 @@ def _extract(
     title = f"Features of eval.{name}"
     with closing(extractor.blocks(dataset, own, title, fingerprints=True)) as blocks:
         for block in blocks:
-            found = [about.meaning for about in block.abouts]
+            found = [meta.meaning for meta in block.metadata]
             keep = [row for row, label in enumerate(found) if label is not None]
             rows = slice(len(labels), len(labels) + len(keep))
             marks = block.fingerprints
-            marks = holdout.units_of(block.abouts, marks) if by_units else marks
+            marks = holdout.units_of(block.metadata, marks) if by_units else marks
             features[rows], fingerprints[rows] = block.features[keep], marks[keep]
             labels += [label for label in found if label is not None]
             unlabelled += len(found) - len(keep)

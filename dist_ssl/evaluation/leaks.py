@@ -88,13 +88,13 @@ def check_copies(extractor: Extractor, trained: Dataset, scored: np.ndarray) -> 
         describe=True,
         label_field=field,
     )
-    labelled = [each for each in seen if each.about.meaning is not None or _uses_masks(config)]
+    labelled = [each for each in seen if each.meta.meaning is not None or _uses_masks(config)]
     # Where several groups have one label, it is not the labels that make the pairs.
-    are_groups = len({each.about.meaning for each in labelled}) == len(labelled)
+    are_groups = len({each.meta.meaning for each in labelled}) == len(labelled)
     copies = [
         each.name
         for each in labelled
-        if each.result in found or (each.about.place and each.about.place.group in found)
+        if each.result in found or (each.meta.place and each.meta.place.group in found)
     ]
     if copies and (is_supervised(config.method) or are_groups):
         raise _leak(config, copies[0])

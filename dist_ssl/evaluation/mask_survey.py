@@ -131,16 +131,16 @@ def _survey(
     batches = read_batches(dataset, own, cutter, config, world, f"Masks of {name}")
     with closing(batches):
         for batch in batches:
-            for about in batch.abouts:
-                if about.fault:
-                    say(f"Left out {about.fault}.", any_rank=True)
-                elif about.mask is None:
+            for meta in batch.metadata:
+                if meta.fault:
+                    say(f"Left out {meta.fault}.", any_rank=True)
+                elif meta.mask is None:
                     without += 1
                 elif len(found) <= MOST_CLASSES**2:  # Masks that are photos would give millions.
-                    found.update(about.mask.items())
+                    found.update(meta.mask.items())
             indices = batch.plan.indices
-            has_mask = [about.mask is not None for about in batch.abouts]
-            units = holdout.units_of(batch.abouts, indices)
+            has_mask = [meta.mask is not None for meta in batch.metadata]
+            units = holdout.units_of(batch.metadata, indices)
             samples.append(np.stack([indices, units])[:, has_mask])
     if without := sum(world.gather(without)):
         say(f"{without:,} images of {name} have no mask, and count as unlabelled.")

@@ -145,7 +145,7 @@ def _way_out(spec: BackboneSpec, is_training: bool) -> str:
 
 
 def _described(dataset: Dataset, seen: Sequence[Seen[_View]], name: str) -> list[str]:
-    labels = [each.about.meaning for each in seen if each.about.meaning is not None]
+    labels = [each.meta.meaning for each in seen if each.meta.meaning is not None]
     lines = [f"{name}: {line}" for line in overview(dataset, labels)]
     for line in lines:
         say(line)

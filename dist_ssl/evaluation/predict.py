@@ -15,7 +15,7 @@ from dist_ssl.data.catalogue.piece_reader import PieceReader
 from dist_ssl.data.catalogue.shard_store import ShardStore
 from dist_ssl.data.decoding.masks import prediction_png
 from dist_ssl.data.loading.own_data import OwnData
-from dist_ssl.data.loading.reading import About
+from dist_ssl.data.loading.reading import Metadata
 from dist_ssl.errors import UserError
 from dist_ssl.evaluation import whole_masks
 from dist_ssl.evaluation.confusion import predicted_mask
@@ -51,13 +51,13 @@ class Predictions(Output):
     def identity(self) -> dict[str, Any]:
         known, head = super().identity(), self.model.weights.head
         assert head
-        about = json.dumps([known["weights"], self.classes.saved()])
-        return known | {"weights": digest_of_tensors(head.tensors, about)}
+        meta = json.dumps([known["weights"], self.classes.saved()])
+        return known | {"weights": digest_of_tensors(head.tensors, meta)}
 
     def columns(self, block: Block) -> dict[str, Any]:
-        for about, row in zip(block.abouts, block.features, strict=True):
+        for meta, row in zip(block.metadata, block.features, strict=True):
             if not row.isfinite().all():
-                name = about.path or about.key
+                name = meta.path or meta.key
                 raise UserError(f"The model's output for {name} is not finite. Check its weights.")
         return self._values(block)
 
@@ -104,28 +104,26 @@ class PredictedMasks(Predictions):
     def _values(self, block: Block) -> dict[str, Any]:
         """A tile's or a slice's mask stays in its row, until its scene or volume is complete."""
         names, in_rows, files = [], [], []
-        for index, about, row in zip(
-            block.indices.tolist(), block.abouts, block.features, strict=True
+        for index, meta, row in zip(
+            block.indices.tolist(), block.metadata, block.features, strict=True
         ):
-            number, png = int(self.dataset.shard_numbers(np.array(index))), self._png(row, about)
-            mosaic = self._mosaics.of(self.dataset.shards[number].name, about.path)
-            names.append(
-                _name_of_whole(mosaic) if mosaic else self._file_name(number, index, about)
-            )
+            number, png = int(self.dataset.shard_numbers(np.array(index))), self._png(row, meta)
+            mosaic = self._mosaics.of(self.dataset.shards[number].name, meta.path)
+            names.append(_name_of_whole(mosaic) if mosaic else self._file_name(number, index, meta))
             in_rows.append(png if mosaic else None)
             files += [] if mosaic else [(names[-1], png)]
         at_once(lambda file: self.folder.store.put(*file), files)
         return {"mask": names} | ({whole_masks.COLUMN: in_rows} if self._mosaics else {})
 
-    def _png(self, probabilities: Tensor, about: About) -> bytes:
-        assert about.size and self.classes.masks
+    def _png(self, probabilities: Tensor, meta: Metadata) -> bytes:
+        assert meta.size and self.classes.masks
         on_device = probabilities.to(self.extractor.world.device)
-        numbers = predicted_mask(on_device, about.size[::-1]).cpu().numpy()
+        numbers = predicted_mask(on_device, meta.size[::-1]).cpu().numpy()
         return prediction_png(numbers, self.classes.masks)
 
-    def _file_name(self, shard_number: int, index: int, about: About) -> str:
+    def _file_name(self, shard_number: int, index: int, meta: Metadata) -> str:
         """The image's own, with its shard's in front if there are several."""
-        name = about.key
+        name = meta.key
         if name.casefold() in self._repeated_keys(shard_number):
             name += f"~{index}"
         if len(self.dataset.shards) > 1:

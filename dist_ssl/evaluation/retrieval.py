@@ -60,11 +60,11 @@ def extract_captioned(extractor: Extractor, dataset: Dataset) -> Captioned:
     with closing(extractor.blocks(dataset, own, "Features of images and captions")) as blocks:
         for block in blocks:
             # Block by block, so that a caption is in the same batch on any number of ranks.
-            of_block = [caption for about in block.abouts for caption in about.captions]
+            of_block = [caption for meta in block.metadata for caption in meta.captions]
             texts.append(extractor.text.encode(of_block))
             images.append(block.features)
             indices.append(block.indices)
-            counts += [len(about.captions) for about in block.abouts]
+            counts += [len(meta.captions) for meta in block.metadata]
             captions += of_block
     return Captioned(
         torch.cat(images),

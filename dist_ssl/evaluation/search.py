@@ -23,7 +23,7 @@ from dist_ssl.evaluation.trained.opening import Model, Preprocess
 from dist_ssl.evaluation.trained.sources import Place, find_source
 from dist_ssl.losses.rows import unit_rows
 from dist_ssl.models.backbones import BackboneSpec
-from dist_ssl.models.initial import Found, initial_weights
+from dist_ssl.models.initial import PixelStatistics, initial_weights
 from dist_ssl.models.weights import Weights, spec_from_json
 
 # Near-duplicates take a pass over the earlier rows for each such block.
@@ -96,7 +96,9 @@ def open_model_of(folder: EmbeddingFolder, model: Place, overrides: Overrides) -
     def start(config: Config) -> tuple[BackboneSpec, Weights | None]:
         if not made:
             return initial_weights(config)
-        spec, weights = initial_weights(config, found=Found(made.pixels, made.mean, made.std))
+        spec, weights = initial_weights(
+            config, found=PixelStatistics(made.pixels, made.mean, made.std)
+        )
         return replace(spec, pixels=made.pixels, mean=made.mean, std=made.std), weights
 
     source = find_source(model)

@@ -88,9 +88,9 @@ def masked_images(extractor: Extractor, data: Masked, head: Head) -> Generator[I
             with extractor.faults_to_vote():
                 pooled, outputs = extractor.run(network, extractor.usable_pixels(batch))
                 fingerprints = fingerprints_of(batch.pixels[0].numpy()).tolist()
-                for row, about in enumerate(batch.abouts):
-                    if about.mask is not None:
-                        parts = fingerprints[row], about.mask, pooled[row], outputs[row]
+                for row, meta in enumerate(batch.metadata):
+                    if meta.mask is not None:
+                        parts = fingerprints[row], meta.mask, pooled[row], outputs[row]
                         yield Image(firsts[turn] + row, *parts)
 
 

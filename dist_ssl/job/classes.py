@@ -13,7 +13,7 @@ from dist_ssl.console import say, still_working
 from dist_ssl.data.catalogue.dataset import Dataset
 from dist_ssl.data.catalogue.labels import class_number
 from dist_ssl.data.loading.labels import class_of
-from dist_ssl.data.loading.reading import About
+from dist_ssl.data.loading.reading import Metadata
 from dist_ssl.data.views.geometry import NoViews
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import World
@@ -114,14 +114,14 @@ def _count_labels(
     batches = read_batches(dataset, own, NoViews(), config, world, "Listing the classes")
     with closing(batches):
         for batch in batches:
-            rows = [row for row, about in enumerate(batch.abouts) if class_of(about) >= 0]
-            counts.update(_name(batch.abouts[row]) for row in rows)
+            rows = [row for row, meta in enumerate(batch.metadata) if class_of(meta) >= 0]
+            counts.update(_name(batch.metadata[row]) for row in rows)
             sample = _fixed_sample(np.append(sample, batch.plan.indices[rows]))
     return sum(world.gather(counts), Counter()), _fixed_sample(np.concatenate(world.gather(sample)))
 
 
-def _name(about: About) -> str:
-    return str(about.class_name or about.label)
+def _name(meta: Metadata) -> str:
+    return str(meta.class_name or meta.label)
 
 
 def _fixed_sample(indices: np.ndarray) -> np.ndarray:
@@ -139,7 +139,7 @@ def _fit_probe(
     blocks = list(extractor.blocks(dataset, own, "Features for the head"))
     none = torch.empty(0, extractor.width, dtype=extractor.dtype)
     features = join_on_first(torch.cat([none, *(block.features for block in blocks)]), world)
-    numbers = [places[_name(about)] for block in blocks for about in block.abouts]
+    numbers = [places[_name(meta)] for block in blocks for meta in block.metadata]
     labels = join_on_first(torch.tensor(numbers, dtype=torch.int64), world)
 
     def fit() -> nn.Linear:

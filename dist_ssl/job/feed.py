@@ -36,7 +36,7 @@ class Feed:
         self.workers, self.seconds_waited = loader.workers, 0.0
         self._loader, self._bad, self._world = loader, bad, world
         self._steps_left, self._looks_ahead = steps, looks_ahead
-        self._lookout = world.lookout()
+        self._early_vote = world.early_vote()
         self._ahead: Future[Batch] | None = None
         self._given_at = time.monotonic()
 
@@ -44,10 +44,10 @@ class Feed:
         """A collective. Raises on all ranks at a stop signal or a fault."""
         was_slow = time.monotonic() - self._given_at > _SECONDS_OF_A_SLOW_STEP
         future, self._ahead = self._ahead or self._loader.next(), None
-        batch = self._agree_on(future) if self._lookout.saw_trouble() else future.result()
+        batch = self._agree_on(future) if self._early_vote.saw_trouble() else future.result()
         self._steps_left -= 1
         if self._looks_ahead and self._steps_left:
-            self._lookout.cast(self._look_ahead() or was_slow)
+            self._early_vote.cast(self._look_ahead() or was_slow)
         self._given_at = time.monotonic()
         return batch
 

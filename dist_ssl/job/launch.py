@@ -31,7 +31,7 @@ from dist_ssl.job.outputs import Outputs
 from dist_ssl.job.run import Run
 from dist_ssl.job.saver import Saver
 from dist_ssl.job.setup import Setup, set_up
-from dist_ssl.job.stepper import Stepper
+from dist_ssl.job.step_guard import StepGuard
 from dist_ssl.job.teacher_pass import consult_teacher
 from dist_ssl.methods.needs import Needs
 from dist_ssl.runs import checkpoints, folder
@@ -178,7 +178,7 @@ def _train(
             state,
             schedule,
             feed,
-            Stepper(step, fit, world),
+            StepGuard(step, fit, world),
             Monitor(state, schedule, world),
             Evaluator(extractor, labelled, gallery),
             Alarms(schedule, feed.workers, step.hardware.is_cuda, earlier_rows),

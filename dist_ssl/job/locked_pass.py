@@ -84,14 +84,14 @@ def _key(step: Step, dataset: Dataset) -> str:
     locked = [network.backbone] if network.needs.stored_images else []
     locked += [network.text] if network.needs.stored_captions else []
     spec = replace(state.spec, pixels=replace(state.spec.pixels, example=""))
-    about = [spec.saved(), network.text_spec.saved(), step.hardware.precision]
-    weights = digest_of_tensors(nn.ModuleList(locked).state_dict(), about)
+    meta = [spec.saved(), network.text_spec.saved(), step.hardware.precision]
+    weights = digest_of_tensors(nn.ModuleList(locked).state_dict(), meta)
     return digest_of([weights, data_key(dataset), state.config.data.text_field])
 
 
 def _image_rows(extractor: Extractor, batch: Batch) -> bytes:
     """Zeros for a bad image."""
-    is_bad = np.array([about.fault is not None for about in batch.abouts])
+    is_bad = np.array([meta.fault is not None for meta in batch.metadata])
     batch.pixels[0][is_bad] = 0
     rows = extractor.encode(batch.pixels[0]).numpy()
     rows[is_bad] = 0
@@ -100,6 +100,6 @@ def _image_rows(extractor: Extractor, batch: Batch) -> bytes:
 
 def _caption_rows(encoder: TextEncoder, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
     """A bad sample has one row, which no step asks for."""
-    of_each = [about.captions or ("",) for about in batch.abouts]
+    of_each = [meta.captions or ("",) for meta in batch.metadata]
     rows = encoder.encode([caption for captions in of_each for caption in captions])
     return np.array(list(map(len, of_each))), rows.numpy()

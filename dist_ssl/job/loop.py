@@ -15,7 +15,7 @@ from dist_ssl.job.monitoring.pairs import pairs_sheet
 from dist_ssl.job.monitoring.profiling import Tracer
 from dist_ssl.job.outputs import Outputs
 from dist_ssl.job.saver import Saver
-from dist_ssl.job.stepper import Stepper
+from dist_ssl.job.step_guard import StepGuard
 from dist_ssl.runs.metrics import Row
 from dist_ssl.runs.reporting.reporter import summarise
 from dist_ssl.training.schedule import Schedule
@@ -27,7 +27,7 @@ class Loop:
     state: State
     schedule: Schedule
     feed: Feed
-    take_step: Stepper
+    take_step: StepGuard
     monitor: Monitor
     evaluator: Evaluator
     alarms: Alarms
@@ -59,7 +59,7 @@ class Loop:
                 started, batch = time.monotonic(), self.feed.next()
                 if state.step == first_step:
                     self._draw_views(batch)
-                elif self.take_step.may_be_called_off:
+                elif self.take_step.is_cancellable:
                     self.saver.save()
                 # A launch's first step waits for the loader and warms caches, and may compile.
                 is_typical = state.step > first_step and not self.take_step.compiles_next

@@ -17,7 +17,7 @@ from dist_ssl.data.loading.sampling import first_shard, look_at, spread_indices,
 from dist_ssl.data.views import levels
 from dist_ssl.data.views.pixels import as_floats, check_fits, in_channels, on_common_scale
 from dist_ssl.errors import UserError
-from dist_ssl.models.initial import Found
+from dist_ssl.models.initial import PixelStatistics
 from dist_ssl.randomness import mix
 
 _GLANCE, _IMAGES, _MOST_DECODED_BYTES = 16, 256, 2**31
@@ -42,7 +42,7 @@ class _Image(NamedTuple):
         return self._replace(pixels=np.where(self.pixels[:, -1:] == 0, np.nan, self.pixels[:, :-1]))
 
 
-def find_pixels(dataset: Dataset, order: Order, config: Config) -> Found:
+def find_pixels(dataset: Dataset, order: Order, config: Config) -> PixelStatistics:
     data, wish = config.data, config.views.colour
     is_set = data.bands is not None or data.value_range != "auto" or bool(data.no_data)
     photos = replace(PHOTOS, colour=wish is not False).taking_any(data.as_photos)
@@ -51,19 +51,19 @@ def find_pixels(dataset: Dataset, order: Order, config: Config) -> Found:
             "data.as_photos takes no data.bands, data.value_range or data.no_data. Choose either."
         )
     if data.as_photos:
-        return Found(photos)
+        return PixelStatistics(photos)
     if not is_set and (example := _example_of_photos(dataset, order, config)):
-        return Found(replace(photos, example=example))
+        return PixelStatistics(replace(photos, example=example))
     if not (images := _sample(dataset, config)):
-        return Found(photos)  # The loader says why nothing can be read.
+        return PixelStatistics(photos)  # The loader says why nothing can be read.
     images = _without_transparency(images, data)
     pixels = _as_stored(images, data, is_set)
     if pixels.photos:
-        return Found(replace(photos, example=pixels.example))
+        return PixelStatistics(replace(photos, example=pixels.example))
     pixels, sample = _on_one_scale(images, pixels, config)
     pixels = _with_ranges(pixels, levels.without(sample, pixels.ceilings), config)
     mean, std = levels.moments(sample, pixels.ranges)
-    return Found(pixels, mean, std)
+    return PixelStatistics(pixels, mean, std)
 
 
 def _example_of_photos(dataset: Dataset, order: Order, config: Config) -> str | None:

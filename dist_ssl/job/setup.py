@@ -16,11 +16,11 @@ from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
 from dist_ssl.job.classes import Survey, survey_classes
 from dist_ssl.job.fitting import Fit, fit_chunks
+from dist_ssl.job.frozen_teacher import open_teacher
 from dist_ssl.job.origin import Origin
 from dist_ssl.job.pixels import find_pixels
-from dist_ssl.job.teacher import open_teacher
 from dist_ssl.models.backbones import BackboneSpec
-from dist_ssl.models.initial import Found, initial_weights, resumed_spec
+from dist_ssl.models.initial import PixelStatistics, initial_weights, resumed_spec
 from dist_ssl.models.initial_text import initial_text
 from dist_ssl.models.pixels_in_words import describe
 from dist_ssl.models.task_heads import Classes
@@ -116,7 +116,7 @@ def _blueprint(
     config: Config,
     checkpoint: Checkpoint | None,
     module: nn.Module | None,
-    find: Callable[[], Found],
+    find: Callable[[], PixelStatistics],
     world: World,
 ) -> Blueprint:
     if checkpoint:

@@ -69,8 +69,8 @@ def make_folder(folder: Path) -> None:
 def _make_own_folder(store: StoredFeatures) -> tuple[str, int, int]:
     """Return what tells this rank's copy of the store from others."""
     make_folder(store.folder)
-    about = store.folder.stat()
-    return socket.gethostname(), about.st_dev, about.st_ino
+    meta = store.folder.stat()
+    return socket.gethostname(), meta.st_dev, meta.st_ino
 
 
 def _prepare(store: StoredFeatures, run: Workplace) -> None:

@@ -19,8 +19,8 @@ from dist_ssl.data.loading.stored_features import (
 )
 from dist_ssl.distributed.world import World
 from dist_ssl.files import digest_of, write_atomically
+from dist_ssl.job.frozen_teacher import TeacherBatch, Teaching
 from dist_ssl.job.storing import fill, make_folder, parts_of
-from dist_ssl.job.teacher import Lesson, Teaching
 from dist_ssl.runs.folder import TEACHER_FEATURES
 from dist_ssl.runs.workplace import Workplace
 from dist_ssl.storage.seals import seal, unseal
@@ -69,18 +69,18 @@ class _Shared:
     def __init__(self, folder: str | None, model_key: str) -> None:
         self._folder, self._model_key = folder, model_key
 
-    def rows(self, teaching: Teaching, lesson: Lesson) -> bytes:
+    def rows(self, teaching: Teaching, teacher_batch: TeacherBatch) -> bytes:
         if not self._folder:
-            return teaching.features(lesson).pooled.numpy().tobytes()
+            return teaching.features(teacher_batch).pooled.numpy().tobytes()
         digest = hashlib.sha256(self._model_key.encode())
-        for part in lesson:
+        for part in teacher_batch:
             digest.update(np.ascontiguousarray(part).data)
         name = digest.hexdigest()
         path = Path(self._folder, name[:2], name)
         with suppress(OSError):
             if rows := unseal(path.read_bytes(), name):
                 return rows
-        rows = teaching.features(lesson).pooled.numpy().tobytes()
+        rows = teaching.features(teacher_batch).pooled.numpy().tobytes()
         with suppress(OSError):  # It may be another user's, or full. That costs only time.
             path.parent.mkdir(exist_ok=True)
             write_atomically(path, seal(rows, name), durable=False)

@@ -16,7 +16,7 @@ from dist_ssl.job.checks import check_launch
 from dist_ssl.job.feed import open_feed
 from dist_ssl.job.origin import Origin
 from dist_ssl.job.setup import set_up
-from dist_ssl.job.stepper import Stepper
+from dist_ssl.job.step_guard import StepGuard
 from dist_ssl.training.made_up import made_up_stores
 from dist_ssl.training.replay.replayer import STEPS_BEFORE_A_REPLAY
 
@@ -32,7 +32,7 @@ def try_steps(config: Config, dataset: Dataset | None, world: World) -> str:
     with hardware.tuned():
         order, step, fit, _ = set_up(config, dataset, Origin(), hardware, world)
         check_training(dataset, order, step.state.spec, config, world)
-        take_step = Stepper(step, fit, world)
+        take_step = StepGuard(step, fit, world)
         stores = made_up_stores(step.state.network, hardware)
         with open_feed(dataset, order, step, world, stores) as feed, take_step.at_work():
             steps = STEPS_BEFORE_A_REPLAY + 1 if step.replayer.is_on else 2

@@ -14,16 +14,16 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
 from dist_ssl import compiling
-from dist_ssl.distributed.batch_norm import Pass, spread_batch_norm
+from dist_ssl.distributed.batch_norm import PassContext, spread_batch_norm
 from dist_ssl.distributed.normalising import Rows
 from dist_ssl.errors import UserError
 from dist_ssl.models.blocks import parameters_by_block
 from dist_ssl.models.draws import Keys, keyed_call, keyed_uniform
-from dist_ssl.models.habits import Habits
 from dist_ssl.models.repeated_blocks import are_mostly_equal, find_blocks, one_at_a_time
 from dist_ssl.models.stochastic_depth import draw_depth_per_sample
 from dist_ssl.models.tiny_maps import shorten_tiny_convolutions
-from dist_ssl.models.tokens import Features, Mask, Reader, pooled_only, token_reader
+from dist_ssl.models.tokens import FeatureFunction, Features, Mask, pooled_only, token_reader
+from dist_ssl.models.traits import Traits
 
 _TEACHERS_KEYS, _METHODS_KEYS, _PATCHES_KEYS = 0x5BD1E995, 0x1B873593, 0x2C1B3C6D
 
@@ -71,7 +71,7 @@ class Crops:
 class Handling:
     """How a run takes its backbones through a pass."""
 
-    habits: Habits
+    traits: Traits
     # The format version in which the run began. It keeps the draws of that release.
     began_in: int
     # The share of its patches that a plain ViT student is not given.
@@ -98,18 +98,18 @@ class Backbone:
         is_teacher: bool = False,
     ) -> None:
         self.module, self.is_teacher, self.is_frozen = module, is_teacher, is_teacher
-        self.handling, self._seed, self._current = handling, seed, Pass()
+        self.handling, self._seed, self._current = handling, seed, PassContext()
         self._blocks = find_blocks(module)
         self.compiles_blocks = are_mostly_equal(self._blocks)
-        habits, keys_draws = handling.habits, handling.began_in > 1
+        traits, keys_draws = handling.traits, handling.began_in > 1
         # One column of draws cannot serve two branches. There, the stock layer's draws are keyed.
-        keeps_stock_depth = habits.repeats_depth and keys_draws and not is_teacher
+        keeps_stock_depth = traits.repeats_depth and keys_draws and not is_teacher
         self.depth_draws = (
             0 if keeps_stock_depth else draw_depth_per_sample(module, self._blocks, self._current)
         )
-        draws = habits.draws or keeps_stock_depth
+        draws = traits.draws or keeps_stock_depth
         # Layers that a backbone runs again in the backward pass do so out of our reach.
-        is_out_of_reach = habits.recomputes or (habits.has_unkeyed_draws and handling.began_in > 2)
+        is_out_of_reach = traits.recomputes or (traits.has_unkeyed_draws and handling.began_in > 2)
         self._is_keyed = draws and keys_draws and not is_out_of_reach
         self.takes_generator = draws and not self._is_keyed
         spread_batch_norm(module, self._current)
@@ -178,7 +178,11 @@ class Backbone:
         return _random_places(crops.keys ^ _PATCHES_KEYS, patches, kept)
 
     def _pass(
-        self, read: Reader, crops: Crops, keep: Tensor | None = None, mask: Mask | None = None
+        self,
+        read: FeatureFunction,
+        crops: Crops,
+        keep: Tensor | None = None,
+        mask: Mask | None = None,
     ) -> Features:
         depth_draws = crops.depth_draws if self.depth_draws and not self.is_teacher else None
         enter = partial(self._enter, crops.rows, depth_draws)
@@ -206,7 +210,7 @@ class Backbone:
             enter()
             return work(*args)
 
-        draws = self.takes_generator or self.handling.habits.has_unkeyed_draws
+        draws = self.takes_generator or self.handling.traits.has_unkeyed_draws
         return checkpoint(in_this_pass, *args, use_reentrant=False, preserve_rng_state=draws)
 
     def _enter(self, rows: Rows, depth_draws: Tensor | None, _: Tensor | None = None) -> None:

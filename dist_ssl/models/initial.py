@@ -35,7 +35,7 @@ T = TypeVar("T")
 _OWN_TO_EACH_RUN = re.compile(r"drop|init|img_|global_pool|momentum")
 
 
-class Found(NamedTuple):
+class PixelStatistics(NamedTuple):
     """The data's pixels, and each channel's mean and deviation within its range."""
 
     pixels: PixelFormat = PHOTOS
@@ -44,11 +44,11 @@ class Found(NamedTuple):
 
 
 def initial_weights(
-    config: Config, backbone: nn.Module | None = None, found: Found | None = None
+    config: Config, backbone: nn.Module | None = None, found: PixelStatistics | None = None
 ) -> tuple[BackboneSpec, Weights | None]:
     """For a new run only. `backbone` is the user's own module, if the run has one."""
     model, views = config.model, config.views
-    found = found or Found()
+    found = found or PixelStatistics()
     spec = BackboneSpec(architecture(model.backbone), views.size, model.args, pixels=found.pixels)
     weights = None
     if model.init and model.init != "pretrained":
@@ -79,11 +79,11 @@ def initial_weights(
     return replace(spec, mean=views.mean or mean, std=views.std or std, pixels=pixels), weights
 
 
-def as_trained(found: Found, trained: BackboneSpec, config: Config) -> Found:
+def as_trained(found: PixelStatistics, trained: BackboneSpec, config: Config) -> PixelStatistics:
     """Values should mean to the weights what they meant when those were trained."""
     ours, theirs = found.pixels, trained.pixels
     if ours.photos and theirs.photos:
-        return Found(ours, trained.mean, trained.std)
+        return PixelStatistics(ours, trained.mean, trained.std)
     if theirs.photos:
         # Give the data the mean and deviation of photos, then normalise it as photos were.
         usual = np.array([IMAGENET_MEAN, IMAGENET_STD])
@@ -92,7 +92,7 @@ def as_trained(found: Found, trained: BackboneSpec, config: Config) -> Found:
             usual, given = usual.mean(1), given.mean(1)
         scale = np.array(found.std) / usual[1]
         mean, std = found.mean + (given[0] - usual[0]) * scale, given[1] * scale
-        return Found(ours, tuple(mean.round(5).tolist()), tuple(std.round(5).tolist()))
+        return PixelStatistics(ours, tuple(mean.round(5).tolist()), tuple(std.round(5).tolist()))
     known = _known_channels(ours, theirs)
     if not known or not _have_same_values(ours, theirs):
         say("model.init was trained on other pixels, so range and normalisation are this data's.")
@@ -111,7 +111,7 @@ def as_trained(found: Found, trained: BackboneSpec, config: Config) -> Found:
     takes_colour = config.views.colour == "auto" and ours.bands == theirs.bands
     pixels = ours.with_levels_of(replace(theirs, ranges=ranges))
     pixels = replace(pixels, colour=theirs.colour if takes_colour else ours.colour)
-    return Found(pixels, chosen(trained.mean, found.mean), chosen(trained.std, found.std))
+    return PixelStatistics(pixels, chosen(trained.mean, found.mean), chosen(trained.std, found.std))
 
 
 def have_same_bands(data: PixelFormat, trained: PixelFormat) -> bool:
@@ -140,10 +140,10 @@ def _known_channels(data: PixelFormat, trained: PixelFormat) -> tuple[int | None
 
 def _spec_of_module(backbone: nn.Module | None) -> BackboneSpec | None:
     """timm's models say how their photos are normalised."""
-    about = getattr(backbone, "pretrained_cfg", None)
-    if not isinstance(about, dict) or {len(about.get(key, ())) for key in ("mean", "std")} != {3}:
+    meta = getattr(backbone, "pretrained_cfg", None)
+    if not isinstance(meta, dict) or {len(meta.get(key, ())) for key in ("mean", "std")} != {3}:
         return None
-    return BackboneSpec("", 0, {}, tuple(about["mean"]), tuple(about["std"]))
+    return BackboneSpec("", 0, {}, tuple(meta["mean"]), tuple(meta["std"]))
 
 
 def resumed_spec(checkpoint: Checkpoint, config: Config) -> BackboneSpec:

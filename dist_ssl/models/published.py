@@ -119,11 +119,11 @@ def spec_of_folder(folder: Path) -> BackboneSpec | None:
 
 
 def _of_timm(config: dict[str, Any]) -> BackboneSpec:
-    about, args = config["pretrained_cfg"], dict(config.get("model_args") or {})
+    meta, args = config["pretrained_cfg"], dict(config.get("model_args") or {})
     for key in ("img_size", "in_chans", "num_classes"):
         args.pop(key, None)
-    mean, std = about.get("mean", IMAGENET_MEAN), about.get("std", IMAGENET_STD)
-    size = min(about["input_size"][1:])
+    mean, std = meta.get("mean", IMAGENET_MEAN), meta.get("std", IMAGENET_STD)
+    size = min(meta["input_size"][1:])
     return BackboneSpec(f"timm/{config['architecture']}", size, args, tuple(mean), tuple(std))
 
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from dist_ssl.distributed.batch_norm import Pass
+from dist_ssl.distributed.batch_norm import PassContext
 
 
 class SampleDropPath(nn.Module):
@@ -16,7 +16,7 @@ class SampleDropPath(nn.Module):
     rate: Tensor
     scale: Tensor
 
-    def __init__(self, current: Pass, column: int, rate: float, rescale: bool) -> None:
+    def __init__(self, current: PassContext, column: int, rate: float, rescale: bool) -> None:
         super().__init__()
         self.current = current
         self.register_buffer("column", torch.tensor([column]), persistent=False)
@@ -46,7 +46,9 @@ def depth_layers(backbone: nn.Module) -> Iterator[tuple[nn.Module, str, float, b
                     yield parent, name, rate, True
 
 
-def draw_depth_per_sample(backbone: nn.Module, blocks: list[nn.Module], current: Pass) -> int:
+def draw_depth_per_sample(
+    backbone: nn.Module, blocks: list[nn.Module], current: PassContext
+) -> int:
     """Replace those layers. Return how many draws a sample needs."""
     layers = list(depth_layers(backbone))
     for column, (parent, name, rate, rescale) in enumerate(layers):

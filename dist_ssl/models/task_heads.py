@@ -120,14 +120,14 @@ class HeadWeights:
 
     @classmethod
     def of_file(
-        cls, about: dict[str, Any], tensors: dict[str, Tensor]
+        cls, meta: dict[str, Any], tensors: dict[str, Tensor]
     ) -> tuple[dict[str, Tensor], Self]:
         """Also return the tensors that are the backbone's."""
-        prefix = about["prefix"]
+        prefix = meta["prefix"]
         own = {name: tensor for name, tensor in tensors.items() if name.startswith(prefix)}
         rest = {name: tensor for name, tensor in tensors.items() if name not in own}
         own = {name.removeprefix(prefix): tensor for name, tensor in own.items()}
-        return rest, cls(HeadSpec.from_json(about), own, prefix)
+        return rest, cls(HeadSpec.from_json(meta), own, prefix)
 
     def for_file(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """Its part of the file's metadata, and its tensors."""

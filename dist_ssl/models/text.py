@@ -160,8 +160,8 @@ def with_prefixes(tensors: dict[str, Tensor], prefixes: dict[str, str]) -> dict[
     return {renamed(key): value for key, value in tensors.items()}
 
 
-def digest_of_tensors(tensors: dict[str, Tensor], about: Any) -> str:
-    digest = hashlib.sha256(json.dumps(about, sort_keys=True).encode())
+def digest_of_tensors(tensors: dict[str, Tensor], meta: Any) -> str:
+    digest = hashlib.sha256(json.dumps(meta, sort_keys=True).encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(name.encode())
         digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)

@@ -24,7 +24,7 @@ class Mask(NamedTuple):
 
 
 # Takes the backbone, its images, the `(N, K)` numbers of the only patches to keep, and a mask.
-Reader = Callable[[Any, Tensor, Tensor | None, Mask | None], Features]
+FeatureFunction = Callable[[Any, Tensor, Tensor | None, Mask | None], Features]
 
 
 def is_plain_vit(module: nn.Module) -> bool:
@@ -44,7 +44,7 @@ def patch_side(module: nn.Module) -> int | None:
     return math.lcm(*patch) if isinstance(patch, tuple) else None
 
 
-def token_reader(module: nn.Module, *, hides_patches: bool) -> Reader:
+def token_reader(module: nn.Module, *, hides_patches: bool) -> FeatureFunction:
     if _family(module) == "VisionTransformer":
         return _of_vit
     if _family(module) == "Eva" and hides_patches:

@@ -77,19 +77,19 @@ class Weights:
         if not file.exists():
             raise UserError(f"The weights {file} do not exist.")
         is_safetensors = file.suffix == ".safetensors"
-        tensors, about = _read_safetensors(file) if is_safetensors else (_read_pickle(file), None)
-        if about is None:
+        tensors, meta = _read_safetensors(file) if is_safetensors else (_read_pickle(file), None)
+        if meta is None:
             is_model = file == published.weights_in(path)
             return cls._of_folder(path, tensors) if is_model else cls(tensors, is_published=True)
-        if about["version"] > VERSION:
+        if meta["version"] > VERSION:
             raise UserError(f"{file} was written by a newer dist-ssl. Upgrade to use it.")
         text = head = None
-        if "text" in about:
-            tensors, text = TextWeights.of_file(TextSpec.from_json(about["text"]), tensors)
-        if "head" in about:
-            tensors, head = HeadWeights.of_file(about["head"], tensors)
-        spec, step = spec_from_json(about), about.get("step")
-        return cls(tensors, spec, about["fit"], step=step, text=text, head=head)
+        if "text" in meta:
+            tensors, text = TextWeights.of_file(TextSpec.from_json(meta["text"]), tensors)
+        if "head" in meta:
+            tensors, head = HeadWeights.of_file(meta["head"], tensors)
+        spec, step = spec_from_json(meta), meta.get("step")
+        return cls(tensors, spec, meta["fit"], step=step, text=text, head=head)
 
     @classmethod
     def _of_folder(cls, path: Path, tensors: dict[str, Tensor]) -> Self:
@@ -106,13 +106,13 @@ class Weights:
         return "stretch" if self.head and self.head.spec.classes.masks else self.fit
 
     def as_bytes(self, description: dict[str, Any]) -> bytes:
-        about, tensors = {"version": VERSION, **description}, self.tensors
+        meta, tensors = {"version": VERSION, **description}, self.tensors
         if self.text:
-            about["text"], tensors = self.text.spec.saved(), self.text.for_file(tensors)
+            meta["text"], tensors = self.text.spec.saved(), self.text.for_file(tensors)
         if self.head:
-            about["head"], of_head = self.head.for_file()
+            meta["head"], of_head = self.head.for_file()
             tensors = tensors | of_head
-        return safetensors.torch.save(tensors, {folder.METADATA_KEY: json.dumps(about)})
+        return safetensors.torch.save(tensors, {folder.METADATA_KEY: json.dumps(meta)})
 
     def load_into(
         self,

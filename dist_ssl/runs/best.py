@@ -48,12 +48,12 @@ def find_best(run_dir: Folder) -> tuple[str | None, Best | None]:
     """Our file's name and record. With no such file, a name that is free, if any, and None."""
     store, free = open_store(run_dir), []
     for name in folder.BEST_NAMES:
-        if (about := our_metadata(store, name)) is None:
+        if (meta := our_metadata(store, name)) is None:
             free.append(name)
-        elif kind := main_kind(about):
+        elif kind := main_kind(meta):
             with suppress(KeyError):
                 keys = (kind.key, kind.error_key, "scored_on", "scored_since")
-                return name, Best(about["step"], kind, *(about[key] for key in keys))
+                return name, Best(meta["step"], kind, *(meta[key] for key in keys))
     return next(iter(free), None), None
 
 

@@ -13,7 +13,7 @@ from dist_ssl.data.views.colour import Normalise
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.evaluation.trained.teachers import Identity
 from dist_ssl.models.backbones import BackboneSpec
-from dist_ssl.models.tokens import Features, Reader, pooled_only, token_reader
+from dist_ssl.models.tokens import FeatureFunction, Features, pooled_only, token_reader
 from dist_ssl.models.widths import Widths
 
 
@@ -86,5 +86,5 @@ def _converted(images: Tensor, conversion: Tensor) -> Tensor:
 
 
 @fused
-def _run(read: Reader, module: nn.Module, images: Tensor) -> Features:
+def _run(read: FeatureFunction, module: nn.Module, images: Tensor) -> Features:
     return read(module, images, None, None)

@@ -18,8 +18,8 @@ from dist_ssl.distributed.reducer import Reducer
 from dist_ssl.methods.base import Encoded, Output
 from dist_ssl.models.buffers import Buffers
 from dist_ssl.training.chunks import Chunks
+from dist_ssl.training.method_runner import MethodRunner
 from dist_ssl.training.network import Network
-from dist_ssl.training.passes import Passes
 from dist_ssl.training.replay.fixed import Fixed
 from dist_ssl.training.replay.replayer import Replayer
 
@@ -52,25 +52,25 @@ class Gradients:
     def rewind(self) -> None:
         self._at_start.restore()
 
-    def __call__(self, passes: Passes, stage: Callable[[int], Hashable]) -> Output:
+    def __call__(self, runner: MethodRunner, stage: Callable[[int], Hashable]) -> Output:
         """Leave the ranks' mean gradient in `.grad`. A collective.
 
         `stage` puts the chunk of a number in place, and returns what its passes depend on.
         """
-        way = self._across_chunks if passes.spans_chunks else self._of_single_images
-        output = way(passes, stage)
+        way = self._across_chunks if runner.spans_chunks else self._of_single_images
+        output = way(runner, stage)
         if self._replayer.has_run_python:
             self.reducer.drop_unused()
         return output
 
-    def _across_chunks(self, passes: Passes, stage: Callable[[int], Hashable]) -> Output:
+    def _across_chunks(self, runner: MethodRunner, stage: Callable[[int], Hashable]) -> Output:
         run, keep, last = self._replayer.run, self._fixed.keep, self._chunks.count - 1
         parts = []
         for number in range(last):
-            encoded = run(("first", stage(number)), torch.no_grad()(passes.encode))
+            encoded = run(("first", stage(number)), torch.no_grad()(runner.encode))
             parts.append(keep(number, encoded))
         stage(last)
-        output, slopes = keep("whole", run("whole", partial(self._whole_batch, passes, parts)))
+        output, slopes = keep("whole", run("whole", partial(self._whole_batch, runner, parts)))
         if not slopes:
             if last:
                 run("finish", self.reducer.finish)
@@ -79,12 +79,14 @@ class Gradients:
         run("rewind", self._set_buffers_aside)
         for number in range(last):
             counts, is_last = stage(number), number == last - 1
-            again = partial(_again, passes, keep(("slopes", counts), slopes[number]))
+            again = partial(_again, runner, keep(("slopes", counts), slopes[number]))
             run(("again", counts, is_last), partial(self._backward, again, is_last=is_last))
         run("move on", self._after_passes.restore)
         return output
 
-    def _whole_batch(self, passes: Passes, cached: list[Encoded]) -> tuple[Output, list[Slopes]]:
+    def _whole_batch(
+        self, runner: MethodRunner, cached: list[Encoded]
+    ) -> tuple[Output, list[Slopes]]:
         """With the slopes of the cached chunks, if those have weights to pass them on to."""
         parts = _detached(cached)
         for part in parts:
@@ -92,27 +94,27 @@ class Gradients:
                 rows.requires_grad_()
 
         def forward() -> tuple[Tensor, tuple[Output, bool]]:
-            own = passes.encode()
-            output = passes.loss(self._joined([*parts, own]))
+            own = runner.encode()
+            output = runner.loss(self._joined([*parts, own]))
             trains = any(rows.requires_grad for rows in _trainable(own))
             return output.loss, (_detached(output), trains)
 
         output, trains = self._backward(forward, is_last=not parts)
         return output, [[rows.grad for rows in _trainable(part)] for part in parts if trains]
 
-    def _of_single_images(self, passes: Passes, stage: Callable[[int], Hashable]) -> Output:
+    def _of_single_images(self, runner: MethodRunner, stage: Callable[[int], Hashable]) -> Output:
         """No loss spans chunks, so each runs once."""
         run, keep = self._replayer.run, self._fixed.keep
         parts: list[Encoded] = []
 
         def forward() -> tuple[Tensor, Encoded]:
-            encoded = passes.encode()
-            return passes.loss_of_images(encoded), _detached(encoded)
+            encoded = runner.encode()
+            return runner.loss_of_images(encoded), _detached(encoded)
 
         def output() -> Output:
             whole = self._joined(parts)
             projections = torch.cat(list(whole.views[:2]))
-            return Output(passes.loss_of_images(whole), projections, whole.metrics)
+            return Output(runner.loss_of_images(whole), projections, whole.metrics)
 
         for number in range(self._chunks.count):
             is_last = number == self._chunks.count - 1
@@ -164,8 +166,8 @@ def _detached(values: T) -> T:
     return tree_map_only(Tensor, Tensor.detach, values)
 
 
-def _again(passes: Passes, slopes: Slopes) -> tuple[Tensor, None]:
+def _again(runner: MethodRunner, slopes: Slopes) -> tuple[Tensor, None]:
     """A stand-in for the loss, with the same gradient for this chunk's rows."""
-    pairs = zip(_trainable(passes.encode(again=True)), slopes, strict=True)
+    pairs = zip(_trainable(runner.encode(again=True)), slopes, strict=True)
     terms = [(rows * slope).sum() for rows, slope in pairs if slope is not None]
     return torch.stack(terms).sum(), None

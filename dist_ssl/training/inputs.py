@@ -15,7 +15,7 @@ from dist_ssl.config.mask_classes import UNLABELLED
 from dist_ssl.data.catalogue.labels import class_number
 from dist_ssl.data.loading.labels import class_of
 from dist_ssl.data.loading.loader import Batch
-from dist_ssl.data.loading.reading import About
+from dist_ssl.data.loading.reading import Metadata
 from dist_ssl.data.views.colour import Augment, Normalise, draw_parameters, parameter_count
 from dist_ssl.data.views.growth import ViewSizes
 from dist_ssl.distributed.collectives import sum_over_ranks
@@ -117,10 +117,10 @@ class Inputs:
         if not self.needs.classes:
             return None
         if self.needs.masks:
-            masks = self._batch.masks_at(0, np.arange(len(self._batch.abouts)))
+            masks = self._batch.masks_at(0, np.arange(len(self._batch.metadata)))
             own = torch.tensor([np.count_nonzero(masks != UNLABELLED)])
         else:
-            own = torch.tensor([sum(class_of(about) >= 0 for about in self._batch.abouts)])
+            own = torch.tensor([sum(class_of(meta) >= 0 for meta in self._batch.metadata)])
         total = sum_over_ranks(self.hardware.upload(own))[0]
         return total.clamp(min=1).to(self.hardware.dtype) / self.chunks.shares.total
 
@@ -153,19 +153,19 @@ class Inputs:
             [draw_parameters(self.views, *view, self.format) for view in enumerate(seeds)]
         )
         floats = np.hstack([colours, uniforms(seeds.ravel(), Purpose.DEPTH, self.depth_draws)])
-        labels = list(map(self._label, batch.abouts))
-        classes = list(map(class_of, batch.abouts)) if self.needs.labels else labels
+        labels = list(map(self._label, batch.metadata))
+        classes = list(map(class_of, batch.metadata)) if self.needs.labels else labels
         keys = (mix(seeds.ravel(), Purpose.LAYERS) >> np.uint64(32)).astype(np.int64)
         wholes = np.vstack([np.tile([batch.indices, labels, classes], len(seeds)), keys])
         floats = floats if self.hardware.precision == "fp64" else floats.astype(np.float32)
         return torch.from_numpy(floats), torch.from_numpy(wholes)
 
-    def _label(self, about: About) -> int:
+    def _label(self, meta: Metadata) -> int:
         if not (self.needs.labels and self.needs.classes):
-            return -1 if about.label is None else about.label
-        if (number := class_of(about)) >= 0 and number not in self._class_places:
+            return -1 if meta.label is None else meta.label
+        if (number := class_of(meta)) >= 0 and number not in self._class_places:
             raise UserError(
-                f"{about.path or about.key} has the class {about.meaning}, which the data did not "
+                f"{meta.path or meta.key} has the class {meta.meaning}, which the data did not "
                 "have when this run began. Skip its shard again, or choose a new run_dir."
             )
         return self._class_places.get(number, -1)

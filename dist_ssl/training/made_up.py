@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from dist_ssl.data.loading.loader import Batch, Plan
-from dist_ssl.data.loading.reading import About
+from dist_ssl.data.loading.reading import Metadata
 from dist_ssl.data.loading.stored_features import Stores, stored_type
 from dist_ssl.data.loading.tokens import draw_captions
 from dist_ssl.distributed.hardware import Hardware
@@ -37,9 +37,9 @@ def made_up_batch(state: State, count: int, sizes: list[int], hardware: Hardware
     batch = Batch(
         Plan(indices, seeds, stores=made_up_stores(network, hardware)),
         [torch.zeros(shape, dtype=torch.uint8) for shape in shapes] if network.needs.pixels else [],
-        [About("", label=0, class_name=class_name)] * count,
+        [Metadata("", label=0, class_name=class_name)] * count,
     )
     if network.text_spec:
-        batch.captions = draw_captions(batch.abouts, indices, network.text_spec.tokenizer)
+        batch.captions = draw_captions(batch.metadata, indices, network.text_spec.tokenizer)
     batch.read_stored()
     return batch

@@ -19,8 +19,8 @@ from dist_ssl.models.weights import host_copy
 from dist_ssl.training.chunks import Chunks
 from dist_ssl.training.inputs import Inputs
 from dist_ssl.training.made_up import made_up_batch
+from dist_ssl.training.method_runner import MethodRunner
 from dist_ssl.training.numbers import stage_numbers, staged_clock
-from dist_ssl.training.passes import Passes
 from dist_ssl.training.replay.fixed import Fixed
 from dist_ssl.training.schedule import Schedule
 from dist_ssl.training.state import State
@@ -62,25 +62,25 @@ def _rehearse(state: State, real: Chunks, schedule: Schedule, hardware: Hardware
     clock = schedule.clock(state.step, Shares((share,), 0))
     numbers = stage_numbers(state, schedule, clock, Fixed(hardware.device), hardware)
 
-    def passes_of(count: int, sizes: list[int]) -> Passes:
+    def runner_of(count: int, sizes: list[int]) -> MethodRunner:
         chunks = Chunks(Shares((count,), 0), 1, len(sizes), apart=False)
         inputs = Inputs(state, chunks, view_sizes, hardware)
         inputs.stage(made_up_batch(state, count, sizes, hardware), largest)
-        return Passes(network, inputs, staged_clock(clock, numbers, inputs), 0, hardware)
+        return MethodRunner(network, inputs, staged_clock(clock, numbers, inputs), 0, hardware)
 
-    passes = passes_of(length, sizes)
-    passes.inputs.stage_chunk(0)
+    runner = runner_of(length, sizes)
+    runner.inputs.stage_chunk(0)
     network.set_mode(frozen=False)
     with _refusing_batch_norm(network.method):
-        encoded = passes.encode()
-    if passes.spans_chunks:
+        encoded = runner.encode()
+    if runner.spans_chunks:
         rows = torch.arange(share, device=hardware.device) % length
         views, teacher_views, losses = ([it[rows] for it in part] for part in encoded[:3])
         whole = Encoded(views, teacher_views, losses)
         # For the share's labels and keys. It needs no pixels.
-        loss = passes_of(share, [0] * len(sizes)).loss(whole).loss
+        loss = runner_of(share, [0] * len(sizes)).loss(whole).loss
     else:
-        loss = passes.loss_of_images(encoded)
+        loss = runner.loss_of_images(encoded)
     loss.backward()
     del ballast
 

@@ -10,7 +10,7 @@ from torch import nn
 from dist_ssl.config.fields import names_a_class
 from dist_ssl.config.schema import Config
 from dist_ssl.data.views.growth import sizes_by_stage
-from dist_ssl.distributed.batch_norm import Pass, spread_batch_norm
+from dist_ssl.distributed.batch_norm import PassContext, spread_batch_norm
 from dist_ssl.distributed.hardware import Hardware, is_out_of_memory
 from dist_ssl.errors import UserError
 from dist_ssl.evaluation.trained.text import TextEncoder
@@ -21,7 +21,6 @@ from dist_ssl.models.adapter import Backbone, Handling
 from dist_ssl.models.backbones import BackboneSpec, build_backbone, feature_width
 from dist_ssl.models.draws import mark_sequence_first
 from dist_ssl.models.first_layer import keep_input_precision
-from dist_ssl.models.habits import observe
 from dist_ssl.models.heads import fuse_heads
 from dist_ssl.models.modes import held_in_eval_mode
 from dist_ssl.models.repeated_blocks import find_blocks, take_over_checkpointing
@@ -29,6 +28,7 @@ from dist_ssl.models.task_heads import Classes, Head
 from dist_ssl.models.text import TOWER, TextTower, TextWeights, projected, with_prefixes
 from dist_ssl.models.text_adapter import TextBackbone
 from dist_ssl.models.tokens import is_plain_vit, patch_side, patches_overlap
+from dist_ssl.models.traits import observe
 from dist_ssl.models.weights import Weights
 from dist_ssl.models.widths import widths_of
 from dist_ssl.runs import checkpoints
@@ -94,7 +94,7 @@ class Network(nn.Module):
         # Then every rank runs the same operations in each step of a form, whatever the data.
         self.is_built_in = is_our_method and blueprint.module is None and not names_a_class(name)
         self._fixes_statistics = config.model.freeze_batch_norm
-        spread_batch_norm(self.method, Pass())
+        spread_batch_norm(self.method, PassContext())
         fuse_heads(self.method)
         hardware.place(self)
 

@@ -111,7 +111,7 @@ class State:
             name: value.to("cpu", copy=True, memory_format=torch.contiguous_format)
             for name, value in self._moments().items()
         }
-        about = {
+        meta = {
             "format": checkpoints.FORMAT,
             "version": checkpoints.VERSION,
             "began_in": self.began_in,
@@ -124,17 +124,17 @@ class State:
             "config": self.config.saved(),
         }
         if frozen := self.network.frozen_teacher:
-            about["teacher"] = frozen.identity.saved()
+            meta["teacher"] = frozen.identity.saved()
         if text := self.network.text_spec:
-            about["text"] = text.saved()
+            meta["text"] = text.saved()
         if head := self.network.head:
-            about["head"] = head.spec.saved()
+            meta["head"] = head.spec.saved()
         if classes := self.network.classes:
-            about["classes"] = classes.saved()
+            meta["classes"] = classes.saved()
         data = {"shards": shards, "bad_samples": sorted(self.bad_samples)}
         return Snapshot(
             self.step,
-            {checkpoints.STATE: about, checkpoints.DATA: data},
+            {checkpoints.STATE: meta, checkpoints.DATA: data},
             {checkpoints.MODEL: host_copy(self.network), checkpoints.OPTIMIZER: moments},
             int(self.diverged_at),
         )

@@ -16,8 +16,8 @@ from dist_ssl.randomness import Purpose, mix
 from dist_ssl.training.chunks import Chunks
 from dist_ssl.training.gradients import Gradients
 from dist_ssl.training.inputs import Inputs
+from dist_ssl.training.method_runner import MethodRunner
 from dist_ssl.training.numbers import Numbers, stage_numbers, staged_clock
-from dist_ssl.training.passes import Passes
 from dist_ssl.training.replay.fixed import Fixed
 from dist_ssl.training.replay.replayer import RecordingFailed, Replayer
 from dist_ssl.training.schedule import Schedule
@@ -76,12 +76,12 @@ class Step:
         form = self.form_of_next
         with self.replayer.own_stream(), self._compiling():
             self.state.network.set_mode(frozen=form[0])
-            passes, numbers = self._stage(batch)
+            runner, numbers = self._stage(batch)
             try:
-                result = self._run(passes, numbers, between_passes)
+                result = self._run(runner, numbers, between_passes)
             except RecordingFailed:
                 self.gradients.reducer.restart()
-                result = self._run(passes, numbers, between_passes)
+                result = self._run(runner, numbers, between_passes)
         self._compiled_for.add(form)
         return result
 
@@ -89,7 +89,7 @@ class Step:
         is_whole = not self.state.network.adapted.student.compiles_blocks
         return self.compiler.at_work(splits_for_ddp=is_whole) if self.compiler else nullcontext()
 
-    def _stage(self, batch: Batch) -> tuple[Passes, Numbers]:
+    def _stage(self, batch: Batch) -> tuple[MethodRunner, Numbers]:
         state, shares = self.state, self.chunks.shares
         clock = self.schedule.clock(state.step, shares)
         self.inputs.stage(batch, state.step)
@@ -97,9 +97,11 @@ class Step:
         on_read = self.replayer.note_clock_read if self.replayer.is_on else None
         seed = int(mix(clock.seed, Purpose.PASS, state.step, shares.rank)[0])
         clock = staged_clock(clock, numbers, self.inputs, on_read)
-        return Passes(state.network, self.inputs, clock, seed, self.hardware), numbers
+        return MethodRunner(state.network, self.inputs, clock, seed, self.hardware), numbers
 
-    def _run(self, passes: Passes, numbers: Numbers, between_passes: Callable[[], None]) -> Result:
+    def _run(
+        self, runner: MethodRunner, numbers: Numbers, between_passes: Callable[[], None]
+    ) -> Result:
         state = self.state
 
         def stage(number: int) -> Hashable:
@@ -112,7 +114,7 @@ class Step:
             self.gradients.begin()
             state.is_whole, is_updating = False, False
             try:
-                loss, projections, metrics = self.gradients(passes, stage)
+                loss, projections, metrics = self.gradients(runner, stage)
                 is_updating = True
                 grad_norm = self.replayer.run("update", partial(self._update, loss, numbers))
             except Exception as error:

@@ -19,7 +19,7 @@ from dist_ssl.distributed.world import joining
 from dist_ssl.job.monitoring.monitor import Monitor
 from dist_ssl.job.origin import Origin
 from dist_ssl.job.setup import set_up
-from dist_ssl.job.stepper import Stepper
+from dist_ssl.job.step_guard import StepGuard
 from tests.rigs.jobs import Job, on_ranks
 from tests.rigs.runs import METHODS, TINY, data_for
 from tests.rigs.steps import feed_without_a_teachers_pass
@@ -27,13 +27,13 @@ from tests.rigs.steps import feed_without_a_teachers_pass
 
 def exchange(world):
     """Also: a rank that casts a vote does not wait for one that is late."""
-    lookout = world.lookout()
+    early_vote = world.early_vote()
     time.sleep(world.rank == 2)
     started = time.monotonic()
-    lookout.cast(world.rank == 3)
+    early_vote.cast(world.rank == 3)
     seconds = time.monotonic() - started
     votes = world.vote(world.rank == 4, False)
-    return votes, lookout.saw_trouble(), world.gather("x" * world.rank), seconds < 0.5
+    return votes, early_vote.saw_trouble(), world.gather("x" * world.rank), seconds < 0.5
 
 
 def test_votes_and_gathers_on_five_ranks():
@@ -66,7 +66,7 @@ def calls_in_a_step(world, shards):
         order, step, fit, _ = set_up(
             config, dataset, Origin(), Hardware(config.train, world.device), world
         )
-        take_step, monitor = Stepper(step, fit, world), Monitor(step.state, step.schedule, world)
+        take_step, monitor = StepGuard(step, fit, world), Monitor(step.state, step.schedule, world)
         with feed_without_a_teachers_pass(dataset, order, step, world) as feed:
             take_step(feed.next())
             with Collectives(names) as counted:

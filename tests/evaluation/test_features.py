@@ -44,7 +44,7 @@ def test_batches_that_are_read_back_together_give_the_same_blocks(tmp_path, monk
     monkeypatch.setitem(features._BATCHES_TO_A_READ, "cpu", 3)
     monkeypatch.setattr(features, "_read_back", lambda it: reads.append(len(it)) or read_back(it))
     for one, other in zip(singly, blocks_of(World(CPU), backbone, data), strict=True):
-        assert one.abouts == other.abouts and torch.equal(one.features, other.features)
+        assert one.metadata == other.metadata and torch.equal(one.features, other.features)
         assert (one.fingerprints == other.fingerprints).all()
     assert reads == [3, 3, 2] and sum(len(it.indices) for it in singly) == 59
 

@@ -98,19 +98,19 @@ def on_three_ranks(tmp_path_factory, labelled, classifier, with_masks, segmenter
 def from_onnx(file, paths):
     """With nothing but what the file says of itself."""
     session = onnxruntime.InferenceSession(file)
-    about = json.loads(session.get_modelmeta().custom_metadata_map["dist_ssl"])
+    meta = json.loads(session.get_modelmeta().custom_metadata_map["dist_ssl"])
     images = []
     for image in map(Image.open, paths):
-        if side := about.get("resize_both_sides"):
+        if side := meta.get("resize_both_sides"):
             image = image.resize((side, side), Image.Resampling.BILINEAR)
         else:
-            shape = [side * about["resize_short_side"] // min(image.size) for side in image.size]
-            left, top = (round((side - about["size"]) / 2) for side in shape)
-            box = (left, top, left + about["size"], top + about["size"])
+            shape = [side * meta["resize_short_side"] // min(image.size) for side in image.size]
+            left, top = (round((side - meta["size"]) / 2) for side in shape)
+            box = (left, top, left + meta["size"], top + meta["size"])
             image = image.resize(shape, Image.Resampling.BILINEAR).crop(box)
-        images.append((np.asarray(image) / 255 - about["mean"]) / about["std"])
+        images.append((np.asarray(image) / 255 - meta["mean"]) / meta["std"])
     images = np.float32(images).transpose(0, 3, 1, 2)
-    return about, images, session.run(["probabilities"], {"images": images})[0]
+    return meta, images, session.run(["probabilities"], {"images": images})[0]
 
 
 def test_a_classifier(tmp_path, labelled, classifier, on_three_ranks):
@@ -129,8 +129,8 @@ def test_a_classifier(tmp_path, labelled, classifier, on_three_ranks):
     assert "Worst mistakes" in report and "&lt;b&gt;cat" in report and "<b>cat" not in report
 
     file = dist_ssl.export(classifier.path, tmp_path / "model.onnx")
-    about, images, probabilities = from_onnx(file, [labelled / "test" / p for p in rows["path"]])
-    assert [about["classes"][number] for number in probabilities.argmax(1)] == predicted
+    meta, images, probabilities = from_onnx(file, [labelled / "test" / p for p in rows["path"]])
+    assert [meta["classes"][number] for number in probabilities.argmax(1)] == predicted
     np.testing.assert_allclose(probabilities, rows["probabilities"], atol=1e-4)
     folder = dist_ssl.export(classifier.path, f"{tmp_path}/timm/")
     model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
@@ -167,10 +167,10 @@ def test_a_segmenter(tmp_path, with_masks, segmenter, on_three_ranks):
     assert "its true mask and the predicted one" in (segmenter.path / "report.html").read_text()
 
     file = dist_ssl.export(segmenter.path, tmp_path / "model.onnx")
-    about, _, probabilities = from_onnx(file, sorted(with_masks.glob("test/images/*")))
+    meta, _, probabilities = from_onnx(file, sorted(with_masks.glob("test/images/*")))
     for maps, mask in zip(torch.from_numpy(probabilities), masks, strict=True):
         numbers = F.interpolate(maps[None], mask.shape, mode="bilinear")[0].argmax(0)
-        assert (np.array(about["mask_values"])[numbers] != mask).sum() <= 1  # but for a tie
+        assert (np.array(meta["mask_values"])[numbers] != mask).sum() <= 1  # but for a tie
 
 
 def test_predicting_goes_on_and_harms_nothing(tmp_path, with_masks, segmenter, classifier):

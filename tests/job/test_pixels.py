@@ -74,13 +74,13 @@ def test_tiles_go_through_pack_two_ranks_embed_and_export(tmp_path):
     file = dist_ssl.export(run, tmp_path / "backbone.safetensors")
     model, preprocess = load_backbone(file)
     with safetensors.safe_open(file, "pt") as opened:
-        about = json.loads(opened.metadata()["dist_ssl"])
-    assert about["version"] == 4 and ".tif" not in json.dumps(about)
+        meta = json.loads(opened.metadata()["dist_ssl"])
+    assert meta["version"] == 4 and ".tif" not in json.dumps(meta)
     image = torch.from_numpy(images[3].astype("float32")).permute(2, 0, 1)[None]
-    image = F.interpolate(image, about["resize_short_side"], mode="bilinear", antialias=True)
-    low, high = torch.tensor(about["pixels"]["ranges"]).T[..., None, None]
-    mean, std = (torch.tensor(about[key])[:, None, None] for key in ("mean", "std"))
-    image = (((image.round() - low) / (high - low)).clamp(*about["pixels"]["limits"]) - mean) / std
+    image = F.interpolate(image, meta["resize_short_side"], mode="bilinear", antialias=True)
+    low, high = torch.tensor(meta["pixels"]["ranges"]).T[..., None, None]
+    mean, std = (torch.tensor(meta[key])[:, None, None] for key in ("mean", "std"))
+    image = (((image.round() - low) / (high - low)).clamp(*meta["pixels"]["limits"]) - mean) / std
     for given in (image, preprocess(tiles / "03.tif")[None], preprocess(images[3])[None]):
         assert_close(model(given)[0], features, atol=1e-4, rtol=1e-4)
 

@@ -21,15 +21,15 @@ EXACT = ["train.precision=fp64", "model.freeze_batch_norm=true"]
 def partly_labelled(step):
     """Its images differ in how many labels they have. Also returns the targets; -1 is none."""
     batch = random_batch(step)
-    for row, about in enumerate(batch.abouts):
-        if about.mask is not None:
-            about.mask[0, :row] = 255
+    for row, meta in enumerate(batch.metadata):
+        if meta.mask is not None:
+            meta.mask[0, :row] = 255
         if row % 5 == 0:
-            batch.abouts[row] = about._replace(label=None, mask=None)
+            batch.metadata[row] = meta._replace(label=None, mask=None)
     if step.state.network.needs.masks:
-        masks = torch.from_numpy(batch.masks_at(0, np.arange(len(batch.abouts)))).long()
+        masks = torch.from_numpy(batch.masks_at(0, np.arange(len(batch.metadata)))).long()
         return batch, masks.masked_fill(masks == 255, -1)
-    return batch, torch.tensor(list(map(class_of, batch.abouts)))
+    return batch, torch.tensor(list(map(class_of, batch.metadata)))
 
 
 def logits_of(step, batch):
@@ -72,7 +72,7 @@ def test_the_loss_and_its_gradient_are_those_of_plain_torch(method, gamma, smoot
 def test_a_batch_with_no_label_has_no_loss(method):
     step = bare_step(World(torch.device("cpu")), *METHODS[method])
     batch = random_batch(step)
-    batch.abouts = [about._replace(label=None, mask=None) for about in batch.abouts]
+    batch.metadata = [meta._replace(label=None, mask=None) for meta in batch.metadata]
     result = step(batch)
     assert result.loss == 0 and result.grad_norm == 0
 

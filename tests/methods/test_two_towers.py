@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import dist_ssl
-from dist_ssl.data.loading.reading import About
+from dist_ssl.data.loading.reading import Metadata
 from dist_ssl.data.loading.tokens import draw_captions
 from dist_ssl.losses import clip_loss
 from dist_ssl.models import tokenizer
@@ -111,11 +111,13 @@ def test_a_bad_image_is_replaced_also_where_no_step_reads_images(tmp_path):
 
 
 def test_each_caption_is_drawn_and_long_ones_are_cut():
-    abouts, words = [About("", captions=("a", "b", "c" * 9))] * 600, tokenizer.of_bytes(4)
-    drawn = draw_captions(abouts, np.arange(600), words)
+    metadata, words = [Metadata("", captions=("a", "b", "c" * 9))] * 600, tokenizer.of_bytes(4)
+    drawn = draw_captions(metadata, np.arange(600), words)
     assert np.bincount(drawn.numbers).min() > 160 and (drawn.is_cut == (drawn.numbers == 2)).all()
-    assert (drawn.tokens == words(abouts[0].captions).ids[drawn.numbers]).all()
-    assert (draw_captions(abouts[:9], np.arange(50, 59), words).tokens == drawn.tokens[50:59]).all()
+    assert (drawn.tokens == words(metadata[0].captions).ids[drawn.numbers]).all()
+    assert (
+        draw_captions(metadata[:9], np.arange(50, 59), words).tokens == drawn.tokens[50:59]
+    ).all()
 
 
 def test_each_setting_shows_in_the_run(tmp_path, table, bert):

@@ -18,9 +18,9 @@ from dist_ssl.errors import UserError
 from dist_ssl.models.adapter import Backbone, Crops, Handling
 from dist_ssl.models.backbones import BackboneSpec, build_backbone
 from dist_ssl.models.draws import KeyedDraws, Keys, keyed_uniform
-from dist_ssl.models.habits import Habits, observe
 from dist_ssl.models.tiny_maps import shorten_tiny_convolutions
 from dist_ssl.models.tokens import Mask
+from dist_ssl.models.traits import Traits, observe
 
 
 def crops_of(images, depth_draws=None):
@@ -89,7 +89,7 @@ class TwoBranches(nn.Module):
 def test_one_drop_path_drops_two_branches_apart(layer):
     module = TwoBranches(layer)
     teacher = Backbone(
-        copy.deepcopy(module), Handling(Habits(False, True), 3), torch.manual_seed, is_teacher=True
+        copy.deepcopy(module), Handling(Traits(False, True), 3), torch.manual_seed, is_teacher=True
     )
     crops = crops_of(torch.zeros(4000, 3, 1, 1))
     first, second = adapted(module)(crops).pooled.T

@@ -12,7 +12,7 @@ from dist_ssl.models.backbones import (
     feature_width,
 )
 from dist_ssl.models.first_layer import keep_input_precision
-from dist_ssl.models.initial import Found, initial_weights
+from dist_ssl.models.initial import PixelStatistics, initial_weights
 from dist_ssl.models.weights import Weights
 from tests.data.views.test_deep_views import deep
 from tests.rigs.runs import TINY
@@ -35,7 +35,7 @@ def test_weights_for_photos_get_inputs_with_the_moments_that_photos_had(tmp_path
         BackboneSpec("convnet", 16, {}, (0.5,) * 3, (0.5,) * 3),
     )
     write_safetensors(Weights(build_backbone(spec).state_dict(), spec), file)
-    found = Found(deep(3, colour=True), (0.1,) * 3, (0.05,) * 3)
+    found = PixelStatistics(deep(3, colour=True), (0.1,) * 3, (0.05,) * 3)
     ours, _ = initial_weights(load_config(TINY, {"model.init": file}), found=found)
     mean, std = torch.tensor(ours.mean), torch.tensor(ours.std)
     assert_close((0.1 - mean) / std, (torch.tensor(IMAGENET_MEAN) - 0.5) / 0.5, atol=1e-3, rtol=0)
@@ -64,7 +64,7 @@ def test_each_band_starts_with_its_own_filters_and_levels(tmp_path, trained, ban
     theirs = BackboneSpec("convnet", 16, {}, moments, moments, pixels=pixels(trained, 1000))
     before, file = build_backbone(theirs).eval(), tmp_path / "init.safetensors"
     write_safetensors(Weights(before.state_dict(), theirs), file)
-    found = Found(pixels(bands, 50), (0.9,) * len(bands), (0.9,) * len(bands))
+    found = PixelStatistics(pixels(bands, 50), (0.9,) * len(bands), (0.9,) * len(bands))
     ours, weights = initial_weights(load_config(TINY, {"model.init": file}), found=found)
     after = build_backbone(ours).eval()
     weights.load_into(after, "the file", channels=len(bands))

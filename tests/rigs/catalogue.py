@@ -35,7 +35,7 @@ def images(opened, store=None, **data):
     return found
 
 
-def abouts(opened, label_field=None, **data):
+def metadata(opened, label_field=None, **data):
     """What evaluation learns of each sample."""
     reader = Reader(ShardStore(settings(**data)), CentreCrop(4), True, label_field)
     count = len(opened)

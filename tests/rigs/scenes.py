@@ -46,11 +46,11 @@ def write_scene(path, values, transform=TRANSFORM, overviews=(), tags=None, **pr
 
 def write_slide(path, values, **options):
     """An SVS file with a thumbnail, a level of a quarter of the size, and a label."""
-    about = "Aperio Image Library v10\n|AppMag = 20|MPP = 0.5"
-    tiled = {"tile": (48, 48), "description": about, "metadata": None, **options}
+    description = "Aperio Image Library v10\n|AppMag = 20|MPP = 0.5"
+    tiled = {"tile": (48, 48), "description": description, "metadata": None, **options}
     with tifffile.TiffWriter(path) as file:
         file.write(values, **tiled)
-        file.write(values[::16, ::16], description=about, metadata=None)
+        file.write(values[::16, ::16], description=description, metadata=None)
         file.write(values[::4, ::4], **tiled)
         file.write(noise((20, 30, 3)), description="Aperio\nlabel", metadata=None, subfiletype=1)
     return path
@@ -115,7 +115,7 @@ def as_read(opened, rules=RULES, **data):
     found = {}
 
     def keep(_, images):
-        ((about, open_image, open_mask),) = images
+        ((meta, open_image, open_mask),) = images
         with suppress(BadImage):
             photo, mask = open_image(False), open_mask()
             channels = photo.stored.channels
@@ -123,7 +123,7 @@ def as_read(opened, rules=RULES, **data):
             pixels = PixelFormat(
                 False, dtype="float32", kinds=KINDS, per_file=True, rules=rules, **ranges
             )
-            found[about.path, about.place] = conformed(photo, pixels).array(), mask and mask.codes
+            found[meta.path, meta.place] = conformed(photo, pixels).array(), mask and mask.codes
 
     reading._read_stored(opened.samples(np.arange(len(opened))), np.zeros(len(opened), int), keep)
     return found
@@ -133,8 +133,8 @@ def held_out(opened):
     """Whether each sample is in the fifth that is scored."""
     numbers = np.arange(len(opened))
     reading = Reader(ShardStore(catalogue.settings()), NoViews(), describe=True)
-    abouts = reading.read(opened.samples(numbers), numbers[:, None], [])
-    return holdout.held_out(0 * numbers, holdout.units_of(abouts, numbers))
+    metadata = reading.read(opened.samples(numbers), numbers[:, None], [])
+    return holdout.held_out(0 * numbers, holdout.units_of(metadata, numbers))
 
 
 class RangeServer(Loopback):

@@ -197,8 +197,8 @@ class GoogleServer(_StandIn):
                 return request.reply(308, b"", [("Range", f"bytes=0-{len(content) - 1}")])
         else:
             boundary = b"\n--" + request.headers.get_boundary().encode()
-            _, about, content, _ = (b"\n" + body).split(boundary)
-            name = json.loads(about.partition(b"\n\n")[2])["name"]
+            _, meta, content, _ = (b"\n" + body).split(boundary)
+            name = json.loads(meta.partition(b"\n\n")[2])["name"]
             content = content.partition(b"\n\n")[2]
         (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
         write_atomically(self.folder / name, content, durable=False)

@@ -9,14 +9,14 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from dist_ssl.config.loading import load_config
 from dist_ssl.config.mask_classes import MaskClasses
 from dist_ssl.data.loading.loader import Batch, Plan
-from dist_ssl.data.loading.reading import About
+from dist_ssl.data.loading.reading import Metadata
 from dist_ssl.data.loading.stored_features import stored_type
 from dist_ssl.data.loading.tokens import draw_captions
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.job.feed import open_feed
-from dist_ssl.job.teacher import open_teacher
+from dist_ssl.job.frozen_teacher import open_teacher
 from dist_ssl.methods.needs import Needs
-from dist_ssl.models.initial import Found, initial_weights
+from dist_ssl.models.initial import PixelStatistics, initial_weights
 from dist_ssl.models.initial_text import initial_text
 from dist_ssl.models.task_heads import Classes
 from dist_ssl.models.weights import host_copy
@@ -46,7 +46,7 @@ def bare_step(world, *settings, config=TINY):
         )
     hardware, batch_size = Hardware(config.train, world.device), config.train.batch_size
     spec, weights = initial_weights(config)
-    teacher = open_teacher(config, spec, Found, hardware, world)
+    teacher = open_teacher(config, spec, PixelStatistics, hardware, world)
     needs, text, classes = Needs.of(config.method), initial_text(config, weights), None
     if needs.classes:
         masks = MaskClasses.of_values(range(3)) if needs.masks else None
@@ -70,11 +70,11 @@ def random_batch(step):
     seeds = generator.integers(0, 2**62, (count, len(sizes)))
     pixels = [generator.integers(0, 256, (count, it, it, 3), np.uint8) for it in sizes]
     indices = np.arange(count)[own]
-    abouts = [About(str(it), label=it % 3) for it in indices.tolist()]
+    metadata = [Metadata(str(it), label=it % 3) for it in indices.tolist()]
     if network.needs.masks:
         masks = generator.choice(np.uint8([0, 1, 2, 255]), (count, 1, sizes[0], sizes[0]))[own]
-        abouts = [about._replace(mask=mask) for about, mask in zip(abouts, masks, strict=True)]
-    batch = Batch(Plan(indices, seeds[own]), [torch.from_numpy(it[own]) for it in pixels], abouts)
+        metadata = [meta._replace(mask=mask) for meta, mask in zip(metadata, masks, strict=True)]
+    batch = Batch(Plan(indices, seeds[own]), [torch.from_numpy(it[own]) for it in pixels], metadata)
 
     def stored(width):
         return generator.normal(size=(count, width))[own].astype(
@@ -84,8 +84,10 @@ def random_batch(step):
     if teacher := network.frozen_teacher:
         batch.stored = stored(teacher.widths.pooled)
     if text := network.text_spec:
-        abouts = [About("", captions=(f"{it} cats", "dog " * (it + 1))) for it in indices.tolist()]
-        batch.captions = draw_captions(abouts, seeds[own, 0], text.tokenizer)
+        metadata = [
+            Metadata("", captions=(f"{it} cats", "dog " * (it + 1))) for it in indices.tolist()
+        ]
+        batch.captions = draw_captions(metadata, seeds[own, 0], text.tokenizer)
     if not network.needs.pixels:
         batch.pixels, batch.stored = [], stored(network.width)
     if network.needs.stored_captions:

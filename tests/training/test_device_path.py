@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from dist_ssl.compiling import Compiler
 from dist_ssl.config.schema import Train
-from dist_ssl.distributed.batch_norm import Pass, spread_batch_norm
+from dist_ssl.distributed.batch_norm import PassContext, spread_batch_norm
 from dist_ssl.distributed.collectives import Shares
 from dist_ssl.distributed.hardware import Hardware, _cuda_switches
 from dist_ssl.distributed.normalising import Rows
@@ -146,7 +146,7 @@ def bytes_kept_for_the_backward_pass(world):
 
     stock, images = ConvNet(), torch.randn(64, 3, 32, 32)
     ours = copy.deepcopy(stock)
-    spread_batch_norm(ours, Pass(Rows(2, torch.ones(2, 32, dtype=torch.bool), (32, 32))))
+    spread_batch_norm(ours, PassContext(Rows(2, torch.ones(2, 32, dtype=torch.bool), (32, 32))))
     with torch.autocast("cpu", torch.bfloat16):
         return [
             kept(torch.compile(it, backend=QUICK_BACKEND, dynamic=False)) for it in (ours, stock)

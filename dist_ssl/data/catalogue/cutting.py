@@ -16,7 +16,7 @@ from dist_ssl.data.catalogue.cut_folder import CutFolder, Cuts
 from dist_ssl.data.catalogue.folders import ImageFolder
 from dist_ssl.data.catalogue.pieces import MOST_PIECES, File, Kind, Raster, Tiling
 from dist_ssl.data.catalogue.selection import Selection
-from dist_ssl.data.catalogue.survey import Found, of_stack, survey
+from dist_ssl.data.catalogue.survey import FileSurvey, of_stack, survey
 from dist_ssl.data.decoding import dicom_series
 from dist_ssl.data.decoding.images import may_hold_several
 from dist_ssl.errors import UserError
@@ -69,7 +69,7 @@ def cut(
     return folder if len(set(groups)) < len(groups) and not selection.groups else images
 
 
-def _refuse_uncut_scenes(images: ImageFolder, found: dict[int, Found]) -> None:
+def _refuse_uncut_scenes(images: ImageFolder, found: dict[int, FileSurvey]) -> None:
     """Among many others, a few such files are only bad images."""
     rows = [row for row in found if found[row].too_large]
     if rows and 2 * len(rows) >= len(images.files):
@@ -79,7 +79,7 @@ def _refuse_uncut_scenes(images: ImageFolder, found: dict[int, Found]) -> None:
         )
 
 
-def _entries(count: int, found: dict[int, Found], *, is_remote: bool) -> list[_Entry]:
+def _entries(count: int, found: dict[int, FileSurvey], *, is_remote: bool) -> list[_Entry]:
     """In the order of their first files."""
     series: dict[tuple, list[int]] = defaultdict(list)
     for row, each in found.items():
@@ -96,7 +96,7 @@ def _entries(count: int, found: dict[int, Found], *, is_remote: bool) -> list[_E
             entries[rows[0]] = of_stack(Kind.SERIES, stack, first.group), ordered, None
             taken.update(rows)
     for row in set(range(count)) - taken:
-        each = found.get(row, Found())
+        each = found.get(row, FileSurvey())
         # Only pieces are read from a server, so there a whole image is one too.
         whole = Raster(Kind.IMAGE, (0, 0), group=row) if is_remote else None
         entries[row] = each.raster or whole, [row], each.blank

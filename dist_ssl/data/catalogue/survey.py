@@ -32,7 +32,7 @@ _PROBES, _PROBE_BYTES = 8, 4096
 _FILES_TO_A_TASK, _FILES_WORTH_A_WORKER, _BYTES_WORTH_A_WORKER = 64, 1000, 2**30
 
 
-class Found(NamedTuple):
+class FileSurvey(NamedTuple):
     """Of one file. One that is a single image and is not cut has no `raster`."""
 
     raster: Raster | None = None
@@ -45,7 +45,7 @@ class Found(NamedTuple):
     is_unreadable: bool = False
 
 
-def survey(files: Sequence[File], tiling: Tiling, storage: Storage) -> Iterator[Found]:
+def survey(files: Sequence[File], tiling: Tiling, storage: Storage) -> Iterator[FileSurvey]:
     work = len(files) // _FILES_WORTH_A_WORKER
     if tiling.side:
         work += sum(file.size for file in files) // _BYTES_WORTH_A_WORKER
@@ -76,16 +76,16 @@ class _Surveyor:
     tiling: Tiling
     storage: Storage
 
-    def __call__(self, files: Sequence[File]) -> list[Found]:
+    def __call__(self, files: Sequence[File]) -> list[FileSurvey]:
         if is_url(files[0].location):
             return at_once(self._survey, files)
         return list(map(self._survey, files))
 
-    def _survey(self, file: File) -> Found:
+    def _survey(self, file: File) -> FileSurvey:
         """A damaged file stays one sample, which says what is wrong with it when it is read."""
         ranges = Ranges(file.location, file.size, self.storage)
         if not ranges.is_readable():
-            return Found(is_unreadable=True)
+            return FileSurvey(is_unreadable=True)
         start = bytes(ranges.read_one(0, dicom.START_BYTES))
         is_nifti = file.location.partition("?")[0].lower().endswith(nifti.ENDINGS)
         try:
@@ -101,45 +101,45 @@ class _Surveyor:
             raise UserError(f"{file.location} {error}") from None
         except BadImage:
             if is_nifti:
-                return Found(Raster(Kind.VOLUME, (1, 1), _group(ranges), slices=1))
+                return FileSurvey(Raster(Kind.VOLUME, (1, 1), _group(ranges), slices=1))
             is_scene = start.startswith(tiff.STARTS) and self.tiling.side
-            return Found(Raster(Kind.SCENE, (1, 1), _group(ranges)) if is_scene else None)
+            return FileSurvey(Raster(Kind.SCENE, (1, 1), _group(ranges)) if is_scene else None)
 
-    def _of_image(self, ranges: Ranges) -> Found:
+    def _of_image(self, ranges: Ranges) -> FileSurvey:
         if not self.tiling.side:
-            return Found()
+            return FileSurvey()
         self._check_level()
         check_size(ranges.size)
         size = Photo(bytes(ranges.read_one(0, ranges.size))).size
-        return Found(Raster(Kind.IMAGE, size, _group(ranges)))
+        return FileSurvey(Raster(Kind.IMAGE, size, _group(ranges)))
 
-    def _of_dicom(self, ranges: Ranges) -> Found:
+    def _of_dicom(self, ranges: Ranges) -> FileSurvey:
         self._check_level()
         with ranges.open() as stream:
             header = dicom_series.read_header(stream, ranges.size)
         group = _digest(header.series.encode()) if header.series else _group(ranges)
         if len(header.positions) == 1:
             raster = Raster(Kind.IMAGE, header.size, group)
-            return Found(raster if header.series or self.tiling.side else None, header=header)
-        return Found(of_stack(Kind.VOLUME, dicom_series.arrange([header]), group))
+            return FileSurvey(raster if header.series or self.tiling.side else None, header=header)
+        return FileSurvey(of_stack(Kind.VOLUME, dicom_series.arrange([header]), group))
 
-    def _of_tiff(self, ranges: Ranges, file: File) -> Found:
+    def _of_tiff(self, ranges: Ranges, file: File) -> FileSurvey:
         tiling = self.tiling
         if not tiling.side and is_one_small_page(ranges):
-            return Found()
+            return FileSurvey()
         open_level = partial(Scene, ranges, decoded=recent_arrays())
         scene = open_level(tiling.level)
         if not tiling.side:
             if too_large := _why_too_large(scene, ranges.size):
-                return Found(too_large=too_large)
+                return FileSurvey(too_large=too_large)
             if scene.slices == 1:
-                return Found()
+                return FileSurvey()
         transform = _as_row(scene.map_place and scene.map_place.transform())
         slices = scene.slices if scene.slices > 1 else 0
         raster = Raster(Kind.SCENE, scene.size, _group(ranges), slices, scene.depth, transform)
         shape, key = raster.grid(tiling), ("blank", file, raster.group, tiling)
         if tiling.keeps_blank or shape[1:] == (1, 1) or math.prod(shape) > MOST_PIECES:
-            return Found(raster)
+            return FileSurvey(raster)
         if known := user_cache.recall(*key):
             blank = np.frombuffer(zlib.decompress(known), bool).reshape(shape)
         else:
@@ -149,7 +149,7 @@ class _Surveyor:
             for number in range(scene.slices):
                 blank[number] = blank_tiles(scene, number, tiles, tiling.no_data, open_level)
             user_cache.remember(zlib.compress(blank.tobytes()), *key)
-        return Found(raster, blank)
+        return FileSurvey(raster, blank)
 
     def _check_level(self) -> None:
         if self.tiling.level:
@@ -162,11 +162,11 @@ def of_stack(kind: Kind, stack: dicom_series.Stack, group: int) -> Raster:
     return Raster(kind, stack.size, group, slices, stack.depth, affine, stack.orientation, steps)
 
 
-def _of_nifti(ranges: Ranges) -> Found:
+def _of_nifti(ranges: Ranges) -> FileSurvey:
     with ranges.open() as stream:
         volume = nifti.Nifti(stream)
     group, affine = _group(ranges), _as_row(volume.affine)
-    return Found(Raster(Kind.VOLUME, volume.size, group, volume.slices, volume.depth, affine))
+    return FileSurvey(Raster(Kind.VOLUME, volume.size, group, volume.slices, volume.depth, affine))
 
 
 def _why_too_large(scene: Scene, file_size: int) -> str | None:

@@ -9,7 +9,7 @@ from dist_ssl.data.decoding import dicom, jpeg2000, nifti, npy, tiff
 from dist_ssl.data.decoding.appearance import image_of
 from dist_ssl.data.decoding.limits import MOST_BYTES, BadImage, OtherFormat, check_size
 from dist_ssl.data.decoding.pictures import Box, Picture
-from dist_ssl.data.decoding.stored import Decoded, Levels, Reader, Stored
+from dist_ssl.data.decoding.stored import Decoded, ImageFile, Levels, Stored
 from dist_ssl.errors import Failure
 
 __all__ = ["MOST_BYTES", "BadImage", "Box", "OtherFormat", "Photo", "check_size"]
@@ -60,7 +60,7 @@ class Photo:
         self, source: bytes | Image.Image | np.ndarray | Decoded, former: bool = False
     ) -> None:
         self._former = former
-        self._reader: Reader
+        self._reader: ImageFile
         self.format: str | None
         # For a tile or a slice: finds those of all its scene or volume, without the given values.
         self.shared_levels: Callable[[Sequence[float]], Levels | None] = lambda no_data: None
@@ -113,7 +113,7 @@ class Photo:
         return Image.fromarray(self.array(reduction))
 
 
-def _special_reader(content: bytes, former: bool) -> tuple[str, Reader] | None:
+def _special_reader(content: bytes, former: bool) -> tuple[str, ImageFile] | None:
     if content.startswith(b"\xff\xd8"):
         return None
     if content.startswith(npy.START):

@@ -46,7 +46,7 @@ class Levels(NamedTuple):
     ceilings: list[float]
 
 
-class Reader(Protocol):
+class ImageFile(Protocol):
     """One image whose header has been read."""
 
     @property

@@ -12,7 +12,7 @@ def has_captions(dataset: Dataset, settings: Data) -> bool:
     """Of a set that was opened with captions. Of its shards, only some samples are read."""
     if any(folder.count_captions() for folder in dataset.folders.values()):
         return True
-    return any(about.captions for about in some_in_shards(dataset, settings, None))
+    return any(meta.captions for meta in some_in_shards(dataset, settings, None))
 
 
 def where(text_field: str | None, setting: str) -> str:

@@ -11,43 +11,43 @@ from dist_ssl.data.catalogue import labels
 from dist_ssl.data.catalogue.dataset import Dataset
 from dist_ssl.data.catalogue.shard_store import ShardStore
 from dist_ssl.data.loading.own_data import OwnData
-from dist_ssl.data.loading.reading import About, Reader
-from dist_ssl.data.loading.sampling import Looker
+from dist_ssl.data.loading.reading import Metadata, Reader
+from dist_ssl.data.loading.sampling import Inspector
 from dist_ssl.errors import UserError
 from dist_ssl.randomness import permutation
 
 _SAMPLES_AT_ONCE, _SOME_SAMPLES = 32, 512
 
 
-def class_of(about: About) -> int:
+def class_of(meta: Metadata) -> int:
     """A number that is the same for a class in all sources, or -1 if there is no label.
 
     A name counts before a number, since each folder or table numbers its own names from 0.
     """
-    if about.class_name not in (None, ""):
-        return labels.class_number(str(about.class_name), about.is_former)
-    return -1 if about.label is None else about.label
+    if meta.class_name not in (None, ""):
+        return labels.class_number(str(meta.class_name), meta.is_former)
+    return -1 if meta.label is None else meta.label
 
 
 def check_has_labels(dataset: Dataset, settings: Data, method: str) -> None:
     """Reads on until two samples differ in their labels. With few labels that can take a while."""
-    found = {class_of(about): about for about in _listed(dataset)}
+    found = {class_of(meta): meta for meta in _listed(dataset)}
     with progress("Looking for labels", len(dataset)) as advance:
-        for abouts in _in_shards(dataset, settings, settings.label_field):
-            found |= {class_of(about): about for about in abouts if about.fault is None}
+        for metadata in _in_shards(dataset, settings, settings.label_field):
+            found |= {class_of(meta): meta for meta in metadata if meta.fault is None}
             if len(found) > 1:
                 break
-            advance(len(abouts))
+            advance(len(metadata))
     if len(found) > 1:
-        _check_spellings([about.meaning for about in found.values()], method)
+        _check_spellings([meta.meaning for meta in found.values()], method)
         return
     is_own = isinstance(dataset, OwnData)
     data = "dataset=" if is_own else "data.train"
-    for number, about in found.items():
+    for number, meta in found.items():
         if number >= 0:
             hint = " If the class folders lie further down, give the folder that holds them."
             raise UserError(
-                f"{method} needs labels, and all of {data} has the one class {about.meaning}."
+                f"{method} needs labels, and all of {data} has the one class {meta.meaning}."
                 f"{'' if is_own else hint}"
             )
     way_out = (
@@ -65,20 +65,20 @@ def has_field(dataset: Dataset, settings: Data, label_field: str) -> bool:
         return True
     is_own = isinstance(dataset, OwnData)
     blocks = () if is_own else _in_shards(dataset, settings, label_field)
-    return any(about.meaning is not None for abouts in blocks for about in abouts)
+    return any(meta.meaning is not None for metadata in blocks for meta in metadata)
 
 
 def has_classes(dataset: Dataset, settings: Data, label_field: str | None) -> bool:
     """Whether two are seen. Of its shards, only some samples are read."""
     seen = set()
-    for about in chain(_listed(dataset), some_in_shards(dataset, settings, label_field)):
-        seen |= {class_of(about)} - {-1}
+    for meta in chain(_listed(dataset), some_in_shards(dataset, settings, label_field)):
+        seen |= {class_of(meta)} - {-1}
         if len(seen) > 1:
             return True
     return False
 
 
-def some_in_shards(dataset: Dataset, settings: Data, label_field: str | None) -> Iterator[About]:
+def some_in_shards(dataset: Dataset, settings: Data, label_field: str | None) -> Iterator[Metadata]:
     """Some hundred samples, from many shards if there are many."""
     each = max(_SAMPLES_AT_ONCE, _SOME_SAMPLES // len(dataset.shards))
     blocks = _in_shards(dataset, settings, label_field, each)
@@ -96,20 +96,20 @@ def _check_spellings(found: list[labels.Label | None], method: str) -> None:
         )
 
 
-def _listed(dataset: Dataset) -> Iterator[About]:
+def _listed(dataset: Dataset) -> Iterator[Metadata]:
     """An image of each class of each folder or table, and one with no label."""
     for folder in dataset.folders.values():
         for row in np.unique(folder.files[:, 2], return_index=True)[1].tolist():
             image = folder.image(row)
-            yield About(image.key, image.path, image.label, image.class_name)
+            yield Metadata(image.key, image.path, image.label, image.class_name)
 
 
 def _in_shards(
     dataset: Dataset, settings: Data, label_field: str | None, most_of_each: int | None = None
-) -> Iterator[list[About]]:
+) -> Iterator[list[Metadata]]:
     """The samples that lie in no folder or table of paths, likely places first."""
     items = dataset.items if isinstance(dataset, OwnData) else None
-    reader = Reader(ShardStore(settings), Looker(lambda *_: None), True, label_field, items)
+    reader = Reader(ShardStore(settings), Inspector(lambda *_: None), True, label_field, items)
     reader.captions = dataset.selection.captions
     # A labelled source beside an unlabelled one is listed first or last.
     last = len(dataset.shards) - 1

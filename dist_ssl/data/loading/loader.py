@@ -14,9 +14,9 @@ import numpy as np
 
 from dist_ssl.config.mask_classes import UNLABELLED
 from dist_ssl.data.catalogue.dataset import Dataset, Sample
+from dist_ssl.data.loading.heartbeat import SECONDS_TO_END, Closed, Heartbeat
 from dist_ssl.data.loading.own_data import OwnData
-from dist_ssl.data.loading.pulse import SECONDS_TO_END, Closed, Pulse
-from dist_ssl.data.loading.reading import About, Reader, name_of
+from dist_ssl.data.loading.reading import Metadata, Reader, name_of
 from dist_ssl.data.loading.ring import Ring, image_bytes, view_shapes, views_in
 from dist_ssl.data.loading.stored_features import NO_STORES, Stores
 from dist_ssl.data.loading.tokens import Drawn, draw_captions
@@ -63,7 +63,7 @@ class Plan:
 class Batch:
     plan: Plan
     pixels: list[Any]  # for each view, (N, S, S, bytes of a pixel) uint8, in the plan's rows
-    abouts: list[About] = field(default_factory=list)
+    metadata: list[Metadata] = field(default_factory=list)
     faults: dict[int, str] = field(default_factory=dict)  # by sample index
     stand_ins: dict[int, int] = field(default_factory=dict)  # sample indices, by place
     captions: Drawn | None = None
@@ -97,16 +97,16 @@ class Batch:
         """`(n, S, S)` uint8 class numbers that go with `views_at`, from `CropsWithMasks`."""
         masks = np.full((len(places), *self.pixels[view].shape[1:3]), UNLABELLED, np.uint8)
         for row, place in enumerate(places):
-            if (of_views := self.abouts[place].mask) is not None:
+            if (of_views := self.metadata[place].mask) is not None:
                 masks[row] = of_views[view]
         return masks
 
     def first(self, count: int) -> "Batch":
         """Those samples alone, with their pixels in their own order."""
-        places = np.arange(min(count, len(self.abouts)))
+        places = np.arange(min(count, len(self.metadata)))
         plan = Plan(self.plan.indices[places], self.plan.seeds[places])
         pixels = [self.views_at(view, places) for view in range(len(self.pixels))]
-        return Batch(plan, pixels, self.abouts[:count])
+        return Batch(plan, pixels, self.metadata[:count])
 
 
 class _Block(NamedTuple):
@@ -138,15 +138,15 @@ class _Filler:
     ring: Ring
     tokenizer: Tokenizer | None
 
-    def __call__(self, block: _Block) -> tuple[list[About], Drawn | None]:
+    def __call__(self, block: _Block) -> tuple[list[Metadata], Drawn | None]:
         views = views_in(self.ring.bytes_of(block.slot), block.shapes)
         dtype = self.reader.cutter.pixels.dtype
         pairs = zip(views, block.rows, strict=False)
         targets: list[Any] = [_Rows(pixels.view(dtype), rows) for pixels, rows in pairs]
-        abouts = self.reader.read(block.samples, block.seeds, targets)
+        metadata = self.reader.read(block.samples, block.seeds, targets)
         if self.tokenizer is None:
-            return abouts, None
-        return abouts, draw_captions(abouts, block.seeds[:, 0], self.tokenizer)
+            return metadata, None
+        return metadata, draw_captions(metadata, block.seeds[:, 0], self.tokenizer)
 
 
 class Loader:
@@ -173,11 +173,11 @@ class Loader:
             reader = replace(reader, items=dataset.items)
         self.dataset, self.workers = dataset, workers
         self._reader, self._wrap, self._reached = reader, wrap, reached
-        self._numbers, self._pulse = count(), Pulse()
-        reader.store.storage.beat = self._pulse.beat
+        self._numbers, self._heartbeat = count(), Heartbeat()
+        reader.store.storage.beat = self._heartbeat.beat
         self.ring = Ring(reader.cutter, share)
         self._workers = Workers(_Filler(reader, self.ring, tokenizer), workers)
-        self._pulse.beat(_SECONDS_TO_START * bool(workers))
+        self._heartbeat.beat(_SECONDS_TO_START * bool(workers))
         batches = self._batches(plans, _block_images(reader.cutter, share) if workers else share)
         # Even with no workers, a thread reads, so that the caller can vote and heed signals.
         self._requests: queue.SimpleQueue[Future[Batch] | None] = queue.SimpleQueue()
@@ -187,14 +187,14 @@ class Loader:
         self._ahead = deque(self._request() for _ in range(min(3, max(1, fits)) * bool(workers)))
 
     def next(self) -> Future[Batch]:
-        self._pulse.beat()
+        self._heartbeat.beat()
         self._reached(next(self._numbers))
         self._ahead.append(self._request())
         return self._ahead.popleft()
 
     def check_alive(self, timeout: float) -> None:
         """Fetching and indexing count as progress, however long they take."""
-        if time.monotonic() > self._pulse.alive_until + timeout:
+        if time.monotonic() > self._heartbeat.alive_until + timeout:
             raise Failure(
                 f"Loading data has made no progress for {timeout:g} s (train.timeout). "
                 "Check the file system that holds it."
@@ -204,7 +204,7 @@ class Loader:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._pulse.closed = True
+        self._heartbeat.closed = True
         self._requests.put(None)
         self._workers.kill()
         self._thread.join(SECONDS_TO_END)
@@ -239,27 +239,27 @@ class Loader:
                     yield self._block(plan, slot, part, plan.indices[part])
 
         drawn: list[Drawn] = []
-        for abouts, captions in self._workers.map(blocks()):
+        for metadata, captions in self._workers.map(blocks()):
             batch, slot = sent.popleft()
-            batch.abouts += abouts
+            batch.metadata += metadata
             drawn += [captions] if captions else []
-            if len(batch.abouts) == len(batch.plan.indices):
+            if len(batch.metadata) == len(batch.plan.indices):
                 if drawn:
                     batch.captions = Drawn(*map(np.concatenate, zip(*drawn, strict=True)))
                     drawn.clear()
-                self._mark_unstored(batch, batch.plan.indices, batch.abouts)
+                self._mark_unstored(batch, batch.plan.indices, batch.metadata)
                 self._replace_bad(batch, slot)
                 batch.read_stored()
                 yield batch
 
-    def _mark_unstored(self, batch: Batch, indices: np.ndarray, abouts: list[About]) -> None:
+    def _mark_unstored(self, batch: Batch, indices: np.ndarray, metadata: list[Metadata]) -> None:
         """Where features take the place of pixels, a row of zeros stands for a bad image."""
         if batch.pixels or not (stored := batch.plan.stores.images):
             return
         for place in np.flatnonzero(~stored(indices).any(1)):
-            about, (sample,) = abouts[place], self.dataset.samples(indices[place : place + 1])
-            fault = f"{name_of(sample, about)}: the locked tower's pass could not read its image"
-            abouts[place] = about._replace(fault=about.fault or fault)
+            meta, (sample,) = metadata[place], self.dataset.samples(indices[place : place + 1])
+            fault = f"{name_of(sample, meta)}: the locked tower's pass could not read its image"
+            metadata[place] = meta._replace(fault=meta.fault or fault)
 
     def _shapes(self, plan: Plan) -> list[tuple[int, ...]]:
         return view_shapes(len(plan.indices), self._reader.cutter, plan.sizes)
@@ -270,10 +270,10 @@ class Loader:
 
     def _replace_bad(self, batch: Batch, slot: int) -> None:
         plan = batch.plan
-        for place, about in enumerate(batch.abouts):
-            if about.fault is None:
+        for place, meta in enumerate(batch.metadata):
+            if meta.fault is None:
                 continue
-            batch.faults[int(plan.indices[place])] = about.fault
+            batch.faults[int(plan.indices[place])] = meta.fault
             if plan.stand_ins is None:
                 continue
             for index in islice(plan.stand_ins(int(plan.indices[place])), _MOST_STAND_INS):
@@ -286,10 +286,10 @@ class Loader:
             else:
                 share = self._reader.store.settings.max_bad_share
                 raise UserError(
-                    f"{about.fault}. None of {_MOST_STAND_INS} other samples can be read either, "
+                    f"{meta.fault}. None of {_MOST_STAND_INS} other samples can be read either, "
                     f"far more than the {100 * share:g}% that a run may replace. Check the data."
                 )
-            batch.abouts[place], batch.stand_ins[place] = other, index
+            batch.metadata[place], batch.stand_ins[place] = other, index
             if batch.captions and caption:
                 for rows, own in zip(batch.captions, caption, strict=True):
                     rows[place] = own[0]

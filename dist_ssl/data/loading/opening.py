@@ -9,8 +9,8 @@ from dist_ssl.config.schema import Data
 from dist_ssl.console import say
 from dist_ssl.data.catalogue.dataset import Dataset
 from dist_ssl.data.catalogue.shard_store import ShardStore
-from dist_ssl.data.loading.fetch_ahead import FetchAhead, check_cache
 from dist_ssl.data.loading.loader import Loader, Plan, Wrap, as_array
+from dist_ssl.data.loading.prefetch import Prefetcher, check_cache
 from dist_ssl.data.loading.reading import Reader
 from dist_ssl.data.views.geometry import Cutter
 from dist_ssl.distributed.processes.workers import usable_cores
@@ -70,8 +70,8 @@ def open_loader(
     tokenizer: Tokenizer | None = None,
     wrap: Wrap = as_array,
 ) -> Iterator[Loader]:
-    """Calls `node.on_each` once. With `describe`, each batch's `abouts` hold labels and paths. With
-    a `tokenizer`, the workers draw one of each sample's captions, and tokenise it.
+    """Calls `node.on_each` once. With `describe`, a batch's `metadata` has labels and paths.
+    With a `tokenizer`, the workers draw one of each sample's captions, and tokenise it.
     """
     store, workers = ShardStore(settings), worker_count(settings, node, demand)
 
@@ -89,7 +89,7 @@ def open_loader(
         captions=dataset.selection.captions,
     )
     with (
-        FetchAhead(dataset, store, demand.shards, workers) as ahead,
+        Prefetcher(dataset, store, demand.shards, workers) as ahead,
         Loader(
             dataset, demand.plans, reader, demand.share, workers, wrap, ahead.reached, tokenizer
         ) as loader,

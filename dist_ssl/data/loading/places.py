@@ -30,7 +30,7 @@ def has_places(dataset: Dataset, settings: Data) -> bool:
             )
     reader = Reader(ShardStore(settings), NoViews(), describe=True)
     return any(
-        about.place and about.place.suffix
+        meta.place and meta.place.suffix
         for indices in firsts.values()
-        for about in reader.read(dataset.samples(indices), np.zeros((len(indices), 1), int), [])
+        for meta in reader.read(dataset.samples(indices), np.zeros((len(indices), 1), int), [])
     )

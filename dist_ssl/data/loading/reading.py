@@ -33,7 +33,7 @@ from dist_ssl.randomness import Purpose, mix, uniforms
 _REQUESTS_AT_ONCE = 16
 
 
-class About(NamedTuple):
+class Metadata(NamedTuple):
     """All but `key` and `fault` are read only on request."""
 
     key: str
@@ -59,7 +59,7 @@ class About(NamedTuple):
 
 
 # An image's description, a way to open it that takes `Photo`'s `former`, and one to open its mask.
-_Image = tuple[About, Callable[[bool], Source], Callable[[], Mask | None]]
+_Image = tuple[Metadata, Callable[[bool], Source], Callable[[], Mask | None]]
 # Takes a sample's place in the block, and its image or its pair of them.
 _Cut = Callable[[int, list[_Image]], None]
 
@@ -83,38 +83,38 @@ class Reader:
 
     def read(
         self, samples: Sequence[Sample], seeds: np.ndarray, pixels: Sequence[np.ndarray]
-    ) -> list[About]:
+    ) -> list[Metadata]:
         """Write each sample's views into `pixels`, one `(N, S, S, C)` array for each view."""
         cutter = self.cutter
         if isinstance(cutter, RandomCrops):
             cutter = cutter.resized([it.shape[1] for it in pixels])
         draws, beat = cutter.draws(seeds), self.store.storage.beat
-        abouts, former = [About("")] * len(samples), cutter.pixels.is_former
+        metadata, former = [Metadata("")] * len(samples), cutter.pixels.is_former
 
         def cut(place: int, images: list[_Image]) -> None:
             beat()
-            abouts[place] = images[0][0]
-            for turn, (about, open_image, open_mask) in enumerate(images):
+            metadata[place] = images[0][0]
+            for turn, (meta, open_image, open_mask) in enumerate(images):
                 # The images of a pair take turns at the views.
                 only = range(turn, len(pixels), len(images))
                 try:
-                    if self.captions and not about.captions:
+                    if self.captions and not meta.captions:
                         raise BadImage("its caption is missing, empty, over 1 MB or not UTF-8")
                     source: Any = None if isinstance(cutter, NoViews) else open_image(former)
                     views = cutter.cut(source, draws[place], only)
                     if isinstance(cutter, CentreCrop):
-                        abouts[place] = about = about._replace(size=source.size)
+                        metadata[place] = meta = meta._replace(size=source.size)
                     if isinstance(cutter, MaskCutter) and (mask := open_mask()):
                         cut_mask = cutter.cut_mask(mask, source, draws[place])
-                        abouts[place] = about._replace(mask=cut_mask)
+                        metadata[place] = meta._replace(mask=cut_mask)
                 except BadImage as reason:
-                    fault = f"{name_of(samples[place], about)}: {reason}"
-                    abouts[place] = about._replace(fault=fault)
+                    fault = f"{name_of(samples[place], meta)}: {reason}"
+                    metadata[place] = meta._replace(fault=fault)
                     return
                 except OtherFormat as error:
-                    raise UserError(f"{name_of(samples[place], about)} {error}") from None
+                    raise UserError(f"{name_of(samples[place], meta)} {error}") from None
                 except MemoryError:
-                    raise no_memory_for(name_of(samples[place], about)) from None
+                    raise no_memory_for(name_of(samples[place], meta)) from None
                 for number, view in zip(only, views, strict=True):
                     pixels[number][place] = view
 
@@ -125,20 +125,20 @@ class Reader:
             else:
                 self._read_own(samples, seeds[:, 0], cut)
         if self.former_labels and self.describe:
-            return [about._replace(is_former=True) for about in abouts]
-        return abouts
+            return [meta._replace(is_former=True) for meta in metadata]
+        return metadata
 
     def _read_own(self, samples: Sequence[Any], seeds: np.ndarray, cut: _Cut) -> None:
         # In evaluation, all samples come with one seed.
         seeds = mix(seeds, Purpose.VIEW, np.array([it.number for it in samples], np.int64))
         for place, (it, seed) in enumerate(zip(samples, seeds.tolist(), strict=True)):
             image, label = get_item(self.items, it, seed)
-            about = About(str(it.number))
+            meta = Metadata(str(it.number))
             if self.captions:
-                about = about._replace(captions=captions.of_value(label))
+                meta = meta._replace(captions=captions.of_value(label))
             elif self.describe:
-                about = self._with_label(about, plain_label(label, it))
-            cut(place, [(about, partial(open_given, image, it.name), partial(own_mask, label))])
+                meta = self._with_label(meta, plain_label(label, it))
+            cut(place, [(meta, partial(open_given, image, it.name), partial(own_mask, label))])
 
     def _read_stored(self, samples: Sequence[Sample], seeds: np.ndarray, cut: _Cut) -> None:
         draws = uniforms(seeds, Purpose.SAMPLE_ORDER, min(2, len(self.cutter.sizes)) or 1).tolist()
@@ -171,13 +171,15 @@ class Reader:
 
             def image(piece: Piece) -> _Image:
                 file, place = piece.file, piece.place
-                about = About(piece.key(place), file.path, file.label, file.class_name, place=place)
-                about = about._replace(captions=file.captions)
+                meta = Metadata(
+                    piece.key(place), file.path, file.label, file.class_name, place=place
+                )
+                meta = meta._replace(captions=file.captions)
                 open_mask = partial(self.pieces.mask, piece)
                 if is_url(file.root) and not isinstance(self.cutter, NoViews):
                     early = pool.submit(self.pieces.photo, piece, self.cutter.pixels.is_former)
-                    return about, lambda _: early.result(), open_mask
-                return about, partial(self.pieces.photo, piece), open_mask
+                    return meta, lambda _: early.result(), open_mask
+                return meta, partial(self.pieces.photo, piece), open_mask
 
             waiting: deque[tuple[int, list[_Image]]] = deque()
             for place, own in pieces.items():
@@ -188,10 +190,10 @@ class Reader:
                 cut(*waiting.popleft())
 
     def _member(self, sample: TarSample, row: int, descriptor: int, table: tars.Table) -> _Image:
-        about = self._about(sample, row, descriptor, table)
+        meta = self._about(sample, row, descriptor, table)
         if self.captions:
             text_field = sample.shard.selection.text_field
-            about = about._replace(captions=table.read_captions(descriptor, row, text_field))
+            meta = meta._replace(captions=table.read_captions(descriptor, row, text_field))
 
         def open_image(former: bool) -> Photo:
             photo = Photo(table.read_image(descriptor, row), former)
@@ -203,45 +205,43 @@ class Reader:
                 )
             return photo
 
-        return about, open_image, lambda: _mask(table.read_mask(descriptor, row))
+        return meta, open_image, lambda: _mask(table.read_mask(descriptor, row))
 
-    def _about(self, sample: TarSample, row: int, descriptor: int, table: tars.Table) -> About:
-        about = About(table.keys[row])
+    def _about(self, sample: TarSample, row: int, descriptor: int, table: tars.Table) -> Metadata:
+        meta = Metadata(table.keys[row])
         if not self.describe:
-            return about
+            return meta
         try:
             fields = json.loads(table.read(descriptor, row, tars.JSON) or "{}")
             label = (table.read(descriptor, row, tars.LABEL) or b"").decode("utf-8-sig")
         except (ValueError, BadImage) as error:
-            return about._replace(
-                fault=f"{name_of(sample, about)}: its label or JSON is bad ({error})"
+            return meta._replace(
+                fault=f"{name_of(sample, meta)}: its label or JSON is bad ({error})"
             )
         if _is_ours(fields):
             place = Place(**fields["place"]) if "place" in fields else None
-            about = about._replace(
-                path=fields["path"], class_name=fields["class_name"], place=place
-            )
+            meta = meta._replace(path=fields["path"], class_name=fields["class_name"], place=place)
         value: Any = label.strip() or None
         if value and not self.former_labels:
             value = labels.of_text(value)
         # A Parquet file's column was chosen when it was unpacked.
         if self.label_field and not sample.shard.is_parquet:
-            about, value = (
-                about._replace(class_name=None),
+            meta, value = (
+                meta._replace(class_name=None),
                 labels.field_of(fields, self.label_field),
             )
         if isinstance(value, dict | list):
             raise UserError(
-                f"The label_field {self.label_field} of {name_of(sample, about)} must be one "
+                f"The label_field {self.label_field} of {name_of(sample, meta)} must be one "
                 "number or name."
             )
-        return self._with_label(about, value)
+        return self._with_label(meta, value)
 
-    def _with_label(self, about: About, value: Any) -> About:
+    def _with_label(self, meta: Metadata, value: Any) -> Metadata:
         label = labels.of_former_value(value) if self.former_labels else labels.of_value(value)
         if isinstance(label, str):
-            return about._replace(label=labels.plain_number(label), class_name=label)
-        return about if label is None else about._replace(label=label)
+            return meta._replace(label=labels.plain_number(label), class_name=label)
+        return meta if label is None else meta._replace(label=label)
 
 
 def pick(rows: range, draws: list[float]) -> Sequence[int]:
@@ -254,8 +254,8 @@ def pick(rows: range, draws: list[float]) -> Sequence[int]:
 
 
 def _file(it: FileSample) -> _Image:
-    about = About(it.key, it.path, it.label, it.class_name, captions=it.captions)
-    return about, lambda former: Photo(it.read(), former), lambda: _mask(it.read_mask())
+    meta = Metadata(it.key, it.path, it.label, it.class_name, captions=it.captions)
+    return meta, lambda former: Photo(it.read(), former), lambda: _mask(it.read_mask())
 
 
 def _is_ours(fields: Any) -> bool:
@@ -280,13 +280,13 @@ def _mask(content: bytes | None) -> Mask | None:
     return None if content is None else read_mask(content)
 
 
-def name_of(sample: Sample | OwnSample, about: About) -> str:
+def name_of(sample: Sample | OwnSample, meta: Metadata) -> str:
     if isinstance(sample, OwnSample):
         return sample.name
     if isinstance(sample, TarSample):
-        return f"{about.path or about.key} in {sample.shard.name}"
+        return f"{meta.path or meta.key} in {sample.shard.name}"
     first = sample.first if isinstance(sample, FileGroup | Neighbours) else sample
     if isinstance(first, Piece):
-        where = about.place.in_words if about.place else ""
-        return os.path.join(first.file.root, about.path or first.file.path) + where
-    return os.path.join(first.root, about.path or first.path)
+        where = meta.place.in_words if meta.place else ""
+        return os.path.join(first.file.root, meta.path or first.file.path) + where
+    return os.path.join(first.root, meta.path or first.path)

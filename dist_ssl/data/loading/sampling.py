@@ -14,7 +14,7 @@ from dist_ssl.data.decoding.images import BadImage, Photo
 from dist_ssl.data.loading.loader import Plan
 from dist_ssl.data.loading.opening import Demand, Node, open_loader
 from dist_ssl.data.loading.order import Order
-from dist_ssl.data.loading.reading import About, name_of
+from dist_ssl.data.loading.reading import Metadata, name_of
 from dist_ssl.randomness import mix, permutation
 
 T = TypeVar("T")
@@ -23,11 +23,11 @@ _LEAST_SHARDS, _IMAGES_AT_ONCE = 8, 4
 
 class Seen(NamedTuple, Generic[T]):
     name: str
-    about: About
+    meta: Metadata
     result: T
 
 
-class Looker(Generic[T]):
+class Inspector(Generic[T]):
     """A cutter that makes no views, and keeps what `look` finds, by sample index."""
 
     sizes: list[int] = []  # noqa: RUF012
@@ -95,21 +95,21 @@ def look_at(
     parts = np.split(indices, range(_IMAGES_AT_ONCE, len(indices), _IMAGES_AT_ONCE))
     shards = np.unique(dataset.shard_numbers(indices)).tolist()
     demand = Demand((Plan(it, it[:, None]) for it in parts), _IMAGES_AT_ONCE, lambda _: shards)
-    looker, settings = Looker(measured, pixels), config.data.model_copy(update={"workers": 0})
+    inspector, settings = Inspector(measured, pixels), config.data.model_copy(update={"workers": 0})
     seen: list[Seen[T]] = []
     decoded = 0
     with open_loader(
-        dataset, demand, looker, settings, Node(), describe=describe, label_field=label_field
+        dataset, demand, inspector, settings, Node(), describe=describe, label_field=label_field
     ) as loader:
         for part in parts:
             future = loader.next()
             while not wait([future], 0.5).done:
                 loader.check_alive(config.train.timeout)
-            abouts, samples = future.result().abouts, dataset.samples(part)
-            for index, sample, about in zip(part.tolist(), samples, abouts, strict=True):
-                if about.fault is None:
-                    result, size = looker.found.pop(index)
-                    seen.append(Seen(name_of(sample, about), about, result))
+            metadata, samples = future.result().metadata, dataset.samples(part)
+            for index, sample, meta in zip(part.tolist(), samples, metadata, strict=True):
+                if meta.fault is None:
+                    result, size = inspector.found.pop(index)
+                    seen.append(Seen(name_of(sample, meta), meta, result))
                     decoded += size
                 if most_bytes and decoded > most_bytes and len(seen) >= _IMAGES_AT_ONCE:
                     return seen

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dist_ssl.data.loading.reading import About
+from dist_ssl.data.loading.reading import Metadata
 from dist_ssl.models.tokenizer import Tokenizer
 from dist_ssl.randomness import Purpose, uniforms
 
@@ -16,9 +16,9 @@ class Drawn(NamedTuple):
     numbers: np.ndarray  # (N,): the place of each among its sample's captions
 
 
-def draw_captions(abouts: Sequence[About], seeds: np.ndarray, tokenizer: Tokenizer) -> Drawn:
+def draw_captions(metadata: Sequence[Metadata], seeds: np.ndarray, tokenizer: Tokenizer) -> Drawn:
     """By the `(N,)` seeds of the samples' first views. A bad sample gets an empty caption."""
-    choices = [about.captions or ("",) for about in abouts]
+    choices = [meta.captions or ("",) for meta in metadata]
     # The first two of these choose among a sample's images.
     draws = uniforms(seeds, Purpose.SAMPLE_ORDER, 3)[:, 2]
     numbers = (draws * [len(captions) for captions in choices]).astype(np.int64)

@@ -1,4 +1,4 @@
-"""Cutters that also read a sample's mask. What `cut_mask` gives is the sample's `About.mask`."""
+"""Cutters that also read a sample's mask. What `cut_mask` gives is the sample's `Metadata.mask`."""
 
 from dataclasses import dataclass, field
 from typing import Any

@@ -10,7 +10,7 @@ T = TypeVar("T")
 _SECONDS_TO_END = 1.5
 
 
-class CalledOff(BaseException):
+class Cancelled(BaseException):
     """Not an Exception, so that no library takes it for a fault to get past."""
 
 
@@ -24,7 +24,7 @@ class Background(Future[T]):
         """Unfinished work stops at its next line of Python, which a blocked call puts off."""
         if not self.done():
             ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                ctypes.c_ulong(self._thread.ident or 0), ctypes.py_object(CalledOff)
+                ctypes.c_ulong(self._thread.ident or 0), ctypes.py_object(Cancelled)
             )
         self._thread.join(_SECONDS_TO_END)
 

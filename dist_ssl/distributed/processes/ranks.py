@@ -109,11 +109,11 @@ class Ranks:
         """For calls of the link beside the votes. All ranks must take theirs in the same order."""
         return next(self._channels)
 
-    def lookout(self) -> "Lookout":
-        return Lookout(self.link, self.new_channel())
+    def early_vote(self) -> "EarlyVote":
+        return EarlyVote(self.link, self.new_channel())
 
 
-class Lookout:
+class EarlyVote:
     """A vote that is cast in one turn and counted in the next, so that nobody waits for it."""
 
     def __init__(self, link: Link | None, channel: int) -> None:

@@ -106,9 +106,9 @@ def _is_an_export(parent: Store, name: str, there: dict[str, int]) -> bool:
     if name.endswith(".onnx"):
         end = parent.get(name, max(0, there[name] - _BYTES_AT_THE_END)) or b""
         return bool(re.search(folder.METADATA_KEY.encode() + rb'.{2,5}\{"version": ', end, re.S))
-    about = our_metadata(parent, name)
+    meta = our_metadata(parent, name)
     is_in_a_models_folder = name in published.WEIGHTS_NAMES and published.CONFIG in there
-    return bool(about and "scored_on" not in about and not is_in_a_models_folder)
+    return bool(meta and "scored_on" not in meta and not is_in_a_models_folder)
 
 
 def _write_onnx(
@@ -126,16 +126,16 @@ def _write_onnx(
         if of_text not in there:
             _check_may_write(parent, of_tokenizer, there)
         tokens = torch.from_numpy(tokenizer(["a", "a b"]).ids)
-        about = {"context_length": tokenizer.length, "tokenizer": of_tokenizer}
-        _write_graph(text.projected_tower(torch.float32), "tokens", tokens, about, parent, of_text)
+        meta = {"context_length": tokenizer.length, "tokenizer": of_tokenizer}
+        _write_graph(text.projected_tower(torch.float32), "tokens", tokens, meta, parent, of_text)
         parent.put(of_tokenizer, tokenizer.ready().to_str().encode())
     images = torch.zeros(2, spec.pixels.channels, spec.size, spec.size)
-    about = model.preprocess.describe()
+    meta = model.preprocess.describe()
     if head := model.weights.head:
         backbone = _WithProbabilities(backbone, head.build(torch.float32)).eval()
-        about = Preprocess(spec, model.weights.fit_of_head).describe()
-        about |= _describe_classes(head.spec.classes)
-    _write_graph(backbone, "images", images, about, parent, name)
+        meta = Preprocess(spec, model.weights.fit_of_head).describe()
+        meta |= _describe_classes(head.spec.classes)
+    _write_graph(backbone, "images", images, meta, parent, name)
 
 
 class _WithProbabilities(Predictor):
@@ -158,7 +158,7 @@ def _describe_classes(classes: Classes) -> dict[str, Any]:
 
 
 def _write_graph(
-    module: nn.Module, takes: str, example: Tensor, about: dict[str, Any], parent: Store, name: str
+    module: nn.Module, takes: str, example: Tensor, meta: dict[str, Any], parent: Store, name: str
 ) -> None:
     """Large weights go to a second file, whose name has `.data` added."""
     with _quiet_exporter():
@@ -171,7 +171,7 @@ def _write_graph(
             verbose=False,
         )
     assert program is not None
-    program.model.metadata_props[folder.METADATA_KEY] = json.dumps({"version": VERSION, **about})
+    program.model.metadata_props[folder.METADATA_KEY] = json.dumps({"version": VERSION, **meta})
     # The exporter notes a Python stack, with this machine's paths, on every node.
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()

@@ -128,8 +128,8 @@ def announce(source: Source, settings: Data | None = None) -> None:
 def _at(location: str, origin: str, files: Sequence[str], settings: Data | None) -> Source:
     model = read_model(location, files, settings)
     if isinstance(model, checkpoints.Checkpoint):
-        about, fit = model.state["backbone"], model.state["config"]["eval"]["fit"]
-        defaults = _settings(about["name"], about["size"], fit)
+        meta, fit = model.state["backbone"], model.state["config"]["eval"]["fit"]
+        defaults = _settings(meta["name"], meta["size"], fit)
         return Source(
             str(model.path), model, defaults, "text" in model.state, "head" in model.state
         )

@@ -20,7 +20,7 @@ from dist_ssl.errors import UserError
 from dist_ssl.evaluation.trained.sources import find_source
 from dist_ssl.models.backbones import BackboneSpec, SizeError, build_backbone
 from dist_ssl.models.first_layer import keep_input_precision
-from dist_ssl.models.initial import Found, as_trained, have_same_bands
+from dist_ssl.models.initial import PixelStatistics, as_trained, have_same_bands
 from dist_ssl.models.own_module import is_object_name
 from dist_ssl.models.weights import Weights, spec_from_json
 from dist_ssl.models.widths import Widths, widths_of
@@ -44,7 +44,7 @@ class Identity:
         return {"digest": self.digest, "spec": self.spec.saved(), "fit": self.fit}
 
 
-def read_teacher(config: Config, data: Found | Identity) -> tuple[Identity, Weights]:
+def read_teacher(config: Config, data: PixelStatistics | Identity) -> tuple[Identity, Weights]:
     """`data` is what a new run has found of its pixels, or the teacher of a checkpoint."""
     settings = config.method
     assert isinstance(settings, FrozenTeacherSettings)
@@ -65,7 +65,7 @@ def read_teacher(config: Config, data: Found | Identity) -> tuple[Identity, Weig
             "cause an import. Give the folder of a run whose model.backbone names the class."
         )
     digest = _digest(weights, may_be_resampled=bool(size) or not source.ours)
-    if isinstance(data, Found):
+    if isinstance(data, PixelStatistics):
         return Identity(digest, _fitted(spec, data, config), weights.fit), weights
     if digest != data.digest:
         raise UserError(
@@ -101,7 +101,7 @@ def _as_teacher() -> Iterator[None]:
         raise UserError(f"method.teacher: {error}") from None
 
 
-def _fitted(spec: BackboneSpec, data: Found, config: Config) -> BackboneSpec:
+def _fitted(spec: BackboneSpec, data: PixelStatistics, config: Config) -> BackboneSpec:
     """A teacher of photos is given other pixels as `model.init` would be."""
     ours, theirs = data.pixels, spec.pixels
     if theirs.photos:

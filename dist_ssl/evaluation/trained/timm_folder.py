@@ -126,7 +126,7 @@ def timm_config(ours: BackboneSpec, fit: str) -> dict[str, Any]:
     if outline(replace(spec, args=args)) is None:
         args = spec.args
     channels, usual = spec.pixels.channels, stock.pretrained_cfg
-    about = {
+    meta = {
         "input_size": [channels, spec.size, spec.size],
         "fixed_input_size": usual["fixed_input_size"] and not args.get("dynamic_img_size"),
         "interpolation": "bilinear",
@@ -143,7 +143,7 @@ def timm_config(ours: BackboneSpec, fit: str) -> dict[str, Any]:
         "architecture": spec.name.removeprefix("timm/").partition(".")[0],
         "num_classes": 0,
         "model_args": {"in_chans": channels, **args},
-        "pretrained_cfg": about,
+        "pretrained_cfg": meta,
     }
 
 

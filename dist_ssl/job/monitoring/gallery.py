@@ -136,8 +136,8 @@ def _collect(dataset: Dataset, order: Order, extractor: Extractor) -> list[list[
             pictures.to_jpeg(Image.fromarray(pixels), quality=95)
             if form.photos
             else pixels.tobytes()
-            for pixels, about in zip(batch.pixels[0], batch.abouts, strict=True)
-            if about.fault is None
+            for pixels, meta in zip(batch.pixels[0], batch.metadata, strict=True)
+            if meta.fault is None
         ]
         for batch in extractor.batches(dataset, own, "Sampling images", describe=False)
     ]

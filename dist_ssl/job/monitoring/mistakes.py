@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dist_ssl.config.mask_classes import UNLABELLED
 from dist_ssl.data.catalogue.dataset import Dataset
-from dist_ssl.data.loading.reading import About
+from dist_ssl.data.loading.reading import Metadata
 from dist_ssl.data.views.masks import WholeWithMask, nearest
 from dist_ssl.evaluation.confusion import predicted_mask
 from dist_ssl.evaluation.features import Extractor, read_batches
@@ -33,24 +33,24 @@ def mistakes_sheet(extractor: Extractor, dataset: Dataset, worst: list[int]) -> 
     batches = read_batches(
         dataset, own, cutter, extractor.config, extractor.world, "Reading the worst mistakes"
     )
-    read = [(batch.pixels[0].copy(), batch.abouts) for batch in batches]
+    read = [(batch.pixels[0].copy(), batch.metadata) for batch in batches]
     return lambda: _draw(extractor, *read[0])
 
 
-def _draw(extractor: Extractor, pixels: np.ndarray, abouts: list[About]) -> bytes:
+def _draw(extractor: Extractor, pixels: np.ndarray, metadata: list[Metadata]) -> bytes:
     """Each image has a line in the picture's comment, whose parts are divided by tabs."""
     assert extractor.head
     classes = extractor.head.spec.classes
     predictor = replace(extractor, backbone=Predictor(extractor.backbone, extractor.head))
     probabilities = predictor.encode(pixels)
     (images,) = legible_rows([pixels], extractor.spec.pixels)
-    lines = [[about.path or about.key] for about in abouts]
+    lines = [[meta.path or meta.key] for meta in metadata]
     if classes.masks:
-        rows = _with_masks(images, [about.mask for about in abouts], probabilities)
+        rows = _with_masks(images, [meta.mask for meta in metadata], probabilities)
         sheet = partial(pictures.sheet, rows, side=_SIDE_OF_A_MASK)
     else:
-        for line, about, row in zip(lines, abouts, probabilities, strict=True):
-            line += [f"is {about.meaning}", f"{classes.names[row.argmax()]}: {row.max():.0%}"]
+        for line, meta, row in zip(lines, metadata, probabilities, strict=True):
+            line += [f"is {meta.meaning}", f"{classes.names[row.argmax()]}: {row.max():.0%}"]
         sheet = partial(pictures.sheet, [images])
     comment = "\n".join("\t".join(" ".join(part.split()) for part in line) for line in lines)
     return sheet(comment=comment)

@@ -84,7 +84,7 @@ class Monitor:
         if on_gpu:
             row["device_memory_gb"] = max(memories) / 1e9
         if config.log.sample_keys:
-            parts = self.world.gather([about.key for about in batch.abouts])
+            parts = self.world.gather([meta.key for meta in batch.metadata])
             row["keys"] = [key for part in parts for key in part]
         if len(set(names_by_rank)) > 1:
             raise UserError(

@@ -134,7 +134,7 @@ def opened(source, before=(), captions=True, **data):
     return open_dataset(Search(settings.train, settings, before, captions=captions), Ranks())
 
 
-def abouts(dataset):
+def metadata(dataset):
     items = getattr(dataset, "items", None)
     reader = Reader(ShardStore(catalogue.settings()), CentreCrop(4), items=items, captions=True)
     count = len(dataset)
@@ -152,10 +152,10 @@ def test_every_form_gives_the_same_captions_and_a_resume_refuses_others(tmp_path
     write, text_field = FORMS[form]
     source = write(tmp_path / "set", CAPTIONS)
     dataset = opened(source, text_field=text_field)
-    found = abouts(dataset)
-    assert sorted(about.captions for about in found) == sorted(CAPTIONS.values())
-    for about in found:
-        assert ("caption is missing" in (about.fault or "")) == (not about.captions)
+    found = metadata(dataset)
+    assert sorted(meta.captions for meta in found) == sorted(CAPTIONS.values())
+    for meta in found:
+        assert ("caption is missing" in (meta.fault or "")) == (not meta.captions)
     check_has_captions(dataset, catalogue.settings(), "clip")
     resume(source, dataset, text_field=text_field)
     plain = opened(source, captions=False)
@@ -173,8 +173,8 @@ def test_line_breaks_of_img2dataset_are_within_one_caption(tmp_path):
     write = as_tars(lambda _: {".txt": b"a dog\non grass", ".json": fields})
     source = write(tmp_path, CAPTIONS)
     dataset = opened(source)
-    assert abouts(dataset)[0].captions == ("a dog on grass",)
-    assert abouts(opened(source, text_field="other"))[0].captions == ("a pup",)
+    assert metadata(dataset)[0].captions == ("a dog on grass",)
+    assert metadata(opened(source, text_field="other"))[0].captions == ("a pup",)
     with pytest.raises(UserError, match="captions"):
         resume(source, dataset, text_field="other")
 
@@ -190,8 +190,8 @@ def test_a_data_set_in_python():
     def own(*texts):
         return OwnData([(picture(0), text) for text in texts], captions=True)
 
-    found = abouts(own("a", ["c", "b \ud83d"], None, 7))
-    assert [about.captions for about in found] == [("a",), ("b ?", "c"), (), ()]
+    found = metadata(own("a", ["c", "b \ud83d"], None, 7))
+    assert [meta.captions for meta in found] == [("a",), ("b ?", "c"), (), ()]
     assert own(["a", "b"]).fingerprint() != own(["a", "c"]).fingerprint()
     with pytest.raises(UserError, match=r"\(image, caption\)"):
         check_has_captions(own(1, 2), catalogue.settings(), "clip")
@@ -201,7 +201,7 @@ def test_of_a_large_set_only_the_first_shard_is_read_ahead(tmp_path, monkeypatch
     monkeypatch.setattr(indexing, "_BYTES_READ_FOR_CAPTIONS", 0)
     dataset = opened(FORMS["tar txt"][0](tmp_path / "tars", CAPTIONS))
     assert [bool(shard.content) for shard in dataset.shards] == [True, False]
-    assert abouts(dataset)[3].captions == CAPTIONS["3"]
+    assert metadata(dataset)[3].captions == CAPTIONS["3"]
     packed = opened(as_packed(tmp_path / "set", CAPTIONS))
     for key in CAPTIONS:
         with pytest.raises(UserError, match="has changed"):

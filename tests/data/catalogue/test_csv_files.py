@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from dist_ssl.data.catalogue.pack import pack
 from dist_ssl.errors import UserError
 from tests.rigs import files
-from tests.rigs.catalogue import abouts, dataset
+from tests.rigs.catalogue import dataset, metadata
 
 CLEAN = "path,label\nant/000.png,3\nbee/001.png,10\ncat/002.png,\n"
 ROWS = [("ant/000.png", 3, None), ("bee/001.png", 10, None), ("cat/002.png", None, None)]
@@ -27,7 +27,7 @@ def opened(folder, text, name="table.csv", **options):
 
 
 def rows(data):
-    return [(it.path, it.label, it.class_name) for it in abouts(data)]
+    return [(it.path, it.label, it.class_name) for it in metadata(data)]
 
 
 def test_every_way_to_save_it_gives_the_clean_result(folder):
@@ -63,7 +63,7 @@ def test_names_come_back_under_any_dialect(folder, names, delimiter, quoting):
     with (folder / "table.tsv").open("w", newline="", encoding="utf-8") as file:
         table = [("class", "image"), *zip(names, (it[0] for it in ROWS), strict=True)]
         csv.writer(file, delimiter=delimiter, quoting=quoting).writerows(table)
-    found = [it.class_name for it in abouts(dataset(str(folder / "table.tsv")))]
+    found = [it.class_name for it in metadata(dataset(str(folder / "table.tsv")))]
     assert found == [" ".join(name.split()) for name in names]
 
 
@@ -101,9 +101,9 @@ def test_a_folders_metadata_lists_and_labels_its_images(folder, capsys):
         ("bee/001.png", 0, "a"),
     ]
     assert "does not list: cat/002.png" in capsys.readouterr().err
-    assert [it.label for it in abouts(dataset(str(folder), label_field="site"))] == [7, 8]
+    assert [it.label for it in metadata(dataset(str(folder), label_field="site"))] == [7, 8]
     captions = opened(folder, text.replace("label", "caption"), "metadata.csv")
-    assert [it.class_name for it in abouts(captions)] == ["ant", "bee"]
+    assert [it.class_name for it in metadata(captions)] == ["ant", "bee"]
     assert len(opened(folder, "camera,iso\nold,100\n", "metadata.csv")) == 3
 
 

@@ -16,7 +16,7 @@ from dist_ssl.data.loading.labels import check_has_labels, class_of
 from dist_ssl.errors import UserError
 from dist_ssl.evaluation.classes import Labels, Unscorable, match_classes
 from tests.rigs import files
-from tests.rigs.catalogue import abouts, dataset, settings
+from tests.rigs.catalogue import dataset, metadata, settings
 
 NAMES = ("-1", "01", "1")
 IMAGE = files.encode(files.picture(0))
@@ -26,7 +26,7 @@ def table(folder, text):
     for name in "abc":
         (folder / f"{name}.png").write_bytes(IMAGE)
     (folder / "table.csv").write_text(text)
-    return [about.meaning for about in abouts(dataset(str(folder / "table.csv")))]
+    return [meta.meaning for meta in metadata(dataset(str(folder / "table.csv")))]
 
 
 def test_names_that_look_like_numbers_stay_three_classes(tmp_path):
@@ -36,8 +36,8 @@ def test_names_that_look_like_numbers_stay_three_classes(tmp_path):
     members += [(f"{name}.json", json.dumps({"kind": name}).encode()) for name in NAMES]
     (tmp_path / "a.tar").write_bytes(files.tar_bytes(members))
     parquet = files.write_parquet(tmp_path / "a.parquet", members[:3], list(NAMES))
-    found = [abouts(dataset(str(source))) for source in (folder, tmp_path / "packed", parquet)]
-    found.append(abouts(dataset(f"{tmp_path}/a.tar"), "kind"))
+    found = [metadata(dataset(str(source))) for source in (folder, tmp_path / "packed", parquet)]
+    found.append(metadata(dataset(f"{tmp_path}/a.tar"), "kind"))
     (classes,) = {frozenset(map(class_of, each)) for each in found}
     assert len(classes) == 3 and min(classes) == 1
     assert table(tmp_path, "path,label\na.png,-1\nb.png,01\nc.png,1") == list(NAMES)

@@ -33,7 +33,7 @@ def read(opened):
 
 def assert_has_the_masks(opened):
     assert has_masks(opened, catalogue.settings())
-    np.testing.assert_array_equal([about.mask for about in read(opened)], [m for _, m in SAMPLES])
+    np.testing.assert_array_equal([meta.mask for meta in read(opened)], [m for _, m in SAMPLES])
 
 
 def write(folder, image_name, mask_name):
@@ -68,7 +68,7 @@ def tar(path, image_name="{}.png", mask_name="{}.mask.png", masks=MASKS):
 def test_folders(tmp_path, image_name, mask_name, source, settings):
     opened = catalogue.dataset(str(write(tmp_path, image_name, mask_name) / source), **settings)
     assert_has_the_masks(opened)
-    assert not {about.class_name for about in read(opened)} & {"images", "Images", "img"}
+    assert not {meta.class_name for meta in read(opened)} & {"images", "Images", "img"}
 
 
 def test_tables(tmp_path):
@@ -115,9 +115,9 @@ def test_parquet_own_data_and_pack(tmp_path):
     folder = write(tmp_path / "folder", "images/{}.png", "masks/{}.png")
     for source in (table, folder):
         pack(source, out := tmp_path / f"packed-{source.stem}", 3, max_side=16)
-        abouts = sorted(read(catalogue.dataset(str(out))), key=lambda about: about.path)
-        assert {about.size for about in abouts} == {(16, 12)}
-        np.testing.assert_array_equal([about.mask for about in abouts], [m for _, m in SAMPLES])
+        metadata = sorted(read(catalogue.dataset(str(out))), key=lambda meta: meta.path)
+        assert {meta.size for meta in metadata} == {(16, 12)}
+        np.testing.assert_array_equal([meta.mask for meta in metadata], [m for _, m in SAMPLES])
 
 
 def test_masks_are_part_of_the_data_for_work_that_uses_them(tmp_path):
@@ -139,7 +139,7 @@ def test_files_that_do_not_pair_up(tmp_path):
     write(tmp_path, "images/{}.png", "masks/{}.png")
     (tmp_path / "masks/1.png").rename(tmp_path / "masks/one.png")
     opened = catalogue.dataset(str(tmp_path))
-    assert [about.mask is None for about in read(opened)] == [False, True, False, False]
+    assert [meta.mask is None for meta in read(opened)] == [False, True, False, False]
     with pytest.raises(UserError, match=r"1 mask\(s\) that belong to no image.*masks/one.png"):
         pack(tmp_path, tmp_path.with_name("out"), 9, None)
     (tmp_path / "t.csv").write_text("path,mask\nimages/1.png,masks/1.png\n")

@@ -18,7 +18,7 @@ from dist_ssl.data.loading.reading import Reader, pick
 from dist_ssl.data.views.geometry import RandomCrops
 from dist_ssl.errors import UserError
 from tests.rigs import files, runs
-from tests.rigs.catalogue import abouts, dataset, images
+from tests.rigs.catalogue import dataset, images, metadata
 
 
 def taken(tmp_path, names, **settings):
@@ -123,7 +123,7 @@ def test_the_views_of_a_pair_show_two_images_of_one_group(tmp_path, products):
             for b in range(1 + g % 3)
             if a != b or g % 3 == 0
         }
-        assert len(abouts(dataset(str(source), pairs=True, groups=False))) == 30
+        assert len(metadata(dataset(str(source), pairs=True, groups=False))) == 30
     tars = sorted(map(str, tmp_path.glob("*.tar")))
     samples = list(webdataset.WebDataset(tars, shardshuffle=False))
     assert sorted(int(it["cls"]) for it in samples) == list(range(15))

@@ -9,7 +9,7 @@ import pytest
 from dist_ssl.data.catalogue.pack import pack
 from dist_ssl.errors import UserError
 from tests.rigs import files
-from tests.rigs.catalogue import abouts, dataset
+from tests.rigs.catalogue import dataset, metadata
 
 PATHS = ["batch1/000.png", "batch1/002.png", "batch2/001.png", "batch2/003.png"]
 KINDS = ["cat", "dog", "dog", "cat"]
@@ -32,7 +32,7 @@ def write(path, **columns):
 
 
 def labels(source, **options):
-    return {about.path: about.meaning for about in abouts(dataset(str(source), **options))}
+    return {meta.path: meta.meaning for meta in metadata(dataset(str(source), **options))}
 
 
 @pytest.mark.parametrize("name", ["metadata.csv", "metadata.jsonl", "metadata.parquet"])

@@ -27,14 +27,14 @@ def test_webdataset_reads_original_bytes_paths_and_classes(tmp_path, photos):
         in Job("pack", photos, tmp_path, "--shard-size", 40).succeeds().stdout
     )
     samples = by_webdataset(tmp_path)
-    about = [json.loads(sample["json"]) for sample in samples]
-    paths = [it["path"] for it in about]
+    meta = [json.loads(sample["json"]) for sample in samples]
+    paths = [it["path"] for it in meta]
     assert (
         sorted(paths)
         == sorted(str(it.relative_to(photos)) for it in photos.rglob("*.png"))
         != paths
     )
-    for sample, fields in zip(samples, about, strict=True):
+    for sample, fields in zip(samples, meta, strict=True):
         assert sample["png"] == (photos / fields["path"]).read_bytes()
         assert files.CLASSES[int(sample["cls"])] == fields["class_name"] == fields["path"][:3]
     manifest = json.loads((tmp_path / "manifest.json").read_text())

@@ -10,7 +10,7 @@ from dist_ssl.data.catalogue.pack import pack
 from dist_ssl.data.decoding import limits
 from dist_ssl.errors import UserError
 from tests.rigs import files
-from tests.rigs.catalogue import abouts, dataset, images, settings
+from tests.rigs.catalogue import dataset, images, metadata, settings
 from tests.rigs.runs import TINY, assert_same_state
 from tests.rigs.servers import FileServer
 
@@ -81,7 +81,7 @@ def test_labels_of_each_kind(tmp_path, cache):
     path = str(files.write_parquet(tmp_path / "a.parquet", IMAGES[:3], [2, -1, 0], "abc", **more))
 
     def labels(field):
-        found = abouts(dataset(path, label_field=field, **cache), field, **cache)
+        found = metadata(dataset(path, label_field=field, **cache), field, **cache)
         return [(it.label, it.class_name) for it in found]
 
     assert labels(None) == [(2, "c"), (None, None), (0, "a")]
@@ -111,13 +111,13 @@ def test_labels_make_groups_and_pack_joins_them_across_files(tmp_path, cache):
         dataset(str(data), pairs=True, **cache)
     pack(data, tmp_path / "out", 2, None, groups=True, settings=settings(**cache))
     assert dataset(f"{tmp_path}/out", pairs=True).counts.tolist() == [2, 1]
-    found = {it.path: (it.label, it.class_name) for it in abouts(dataset(f"{tmp_path}/out"))}
+    found = {it.path: (it.label, it.class_name) for it in metadata(dataset(f"{tmp_path}/out"))}
     assert found == {f"{n}.png": (n % 3, files.CLASSES[n % 3]) for n in range(30)}
 
 
 def test_what_holds_no_images_is_named(tmp_path, cache):
     whole = files.write_parquet(tmp_path / "a.parquet", [IMAGES[0], ("lost.png", None)])
-    assert abouts(dataset(str(whole), **cache), **cache)[1].fault.startswith("lost.png in a.parq")
+    assert metadata(dataset(str(whole), **cache), **cache)[1].fault.startswith("lost.png in a.parq")
     (tmp_path / "cut.parquet").write_bytes(whole.read_bytes()[:-9])
     pq.write_table(pa.table({"path": ["a.png"]}), tmp_path / "paths.parquet")
     for name, words in (("cut", "is cut short"), ("paths", "has no column of image bytes")):
@@ -145,6 +145,6 @@ def test_a_cell_past_the_limit_is_one_bad_image_and_takes_no_room(tmp_path, cach
         tmp_path / "a.parquet", [IMAGES[0], ("big", bytes(10**6)), IMAGES[1]]
     )
     opened = dataset(str(path), **cache)
-    faults = [about.fault for about in abouts(opened, **cache)]
+    faults = [meta.fault for meta in metadata(opened, **cache)]
     assert faults == [None, "big in a.parquet: it is over 256 MB", None]
     assert opened.shards[0].unpacked_size < 10**4

@@ -193,13 +193,13 @@ def test_damaged_and_changed_scenes(tmp_path):
     start = tifffile.TiffFile(good).pages.first.dataoffsets[0]
     content[start : start + 99] = bytes(99)
     (tmp_path / "spoilt.tif").write_bytes(content)
-    faults = [about.fault for about in catalogue.abouts(catalogue.dataset(tmp_path, tile=48))]
+    faults = [meta.fault for meta in catalogue.metadata(catalogue.dataset(tmp_path, tile=48))]
     cut, spoilt = filter(None, faults)
     assert len(faults) == 9 and "truncated" in cut and "spoilt.tif (x 0, y 0)" in spoilt
     begun = catalogue.dataset(good, tile=48)
     write_scene(good, whole[::-1])
     with pytest.raises(UserError, match="was changed or removed"):
-        catalogue.abouts(begun)
+        catalogue.metadata(begun)
     assert catalogue.dataset(good, tile=48).shards[0].digest != begun.shards[0].digest
 
 
@@ -216,7 +216,7 @@ def test_range_requests_read_only_the_tiles_that_are_asked_for(tmp_path):
         assert server.sent < path.stat().st_size / 8
         write_scene(path, whole[:99])
         with pytest.raises(UserError, match="was changed or removed"):
-            catalogue.abouts(remote)
+            catalogue.metadata(remote)
         with pytest.raises(UserError, match=r"lost.tif is not there"):
             catalogue.dataset(f"{server.url}/lost.tif", tile=200)
     with FileServer(tmp_path) as server, pytest.raises(UserError, match="no range requests"):

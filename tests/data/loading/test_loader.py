@@ -39,7 +39,7 @@ def load(dataset, parts, **options):
         batches = [loader.next().result(60) for _ in parts]
     pixels = np.concatenate([it.pixels for it in batches], axis=1)
     faults = {index: fault for it in batches for index, fault in it.faults.items()}
-    return pixels, [about for it in batches for about in it.abouts], faults
+    return pixels, [meta for it in batches for meta in it.metadata], faults
 
 
 def leftovers():
@@ -129,8 +129,8 @@ def test_all_kinds_of_image_give_the_same_views(tmp_path):
 def test_labels_are_read_on_request():
     labels = [3, np.int64(4), torch.tensor(5), -1, None, "cat", {"boxes": []}]
     dataset = OwnData([(picture(0), it) for it in labels])
-    abouts = load(dataset, [range(6)], describe=True)[1]
-    assert [it.label or it.class_name for it in abouts] == [3, 4, 5, None, None, "cat"]
+    metadata = load(dataset, [range(6)], describe=True)[1]
+    assert [it.label or it.class_name for it in metadata] == [3, 4, 5, None, None, "cat"]
     assert load(dataset, [[6]])[1][0].label is None
     with pytest.raises(UserError, match=r"label of dataset\[6\] is a dict"):
         load(dataset, [[6]], describe=True)

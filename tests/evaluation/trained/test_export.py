@@ -49,15 +49,15 @@ def test_all_features_are_the_stock_models(tmp_path, shards, test_photos, backbo
         safetensors.torch.load_file(tmp_path / "out/model.safetensors"), strict=True
     )
     with safetensors.safe_open(tmp_path / "out/model.safetensors", "pt") as file:
-        about = json.loads(file.metadata()["dist_ssl"])
-    assert about["resize_short_side"] == {70: 80, 32: 32}[size] and about["mean"] == [
+        meta = json.loads(file.metadata()["dist_ssl"])
+    assert meta["resize_short_side"] == {70: 80, 32: 32}[size] and meta["mean"] == [
         0.485,
         0.456,
         0.406,
     ]
-    resize = [v2.Resize(about["resize_short_side"]), v2.CenterCrop(about["size"]), v2.ToImage()]
+    resize = [v2.Resize(meta["resize_short_side"]), v2.CenterCrop(meta["size"]), v2.ToImage()]
     transform = v2.Compose(
-        [*resize, v2.ToDtype(torch.float32, scale=True), v2.Normalize(about["mean"], about["std"])]
+        [*resize, v2.ToDtype(torch.float32, scale=True), v2.Normalize(meta["mean"], meta["std"])]
     )
 
     Job("embed", run, test_photos, tmp_path / "vectors").succeeds()

@@ -102,8 +102,8 @@ def test_nothing_is_overwritten_and_no_secret_is_written(tmp_path):
     private = PixelFormat(example="patient-17.png")
     spec = BackboneSpec("timm/test_resnet", 32, pixels=private)
     file, out = tmp_path / "a.safetensors", tmp_path / "out"
-    about = {**spec.saved(), "fit": "crop", "args": {"hf_token": "a-secret-word"}}
-    file.write_bytes(Weights(build_backbone(spec).state_dict()).as_bytes(about))
+    meta = {**spec.saved(), "fit": "crop", "args": {"hf_token": "a-secret-word"}}
+    file.write_bytes(Weights(build_backbone(spec).state_dict()).as_bytes(meta))
     export(file, out)
     whole = {path.name: content for path, (content, _) in contents(out).items()}
     assert whole.keys() == {"config.json", "model.safetensors", "README.md"}

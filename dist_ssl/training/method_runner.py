@@ -19,7 +19,7 @@ _ENCODE_KEYS, _FORWARD_KEYS = 0x3C6EF372, 0x510E527F
 
 
 @dataclass
-class Passes:
+class MethodRunner:
     """`seed` is for what `forward` draws from torch's generator."""
 
     network: Network

@@ -12,8 +12,8 @@ from dist_ssl.console import count_bytes
 from dist_ssl.data.catalogue.dataset import Dataset
 from dist_ssl.data.catalogue.shard_store import ShardStore
 from dist_ssl.data.catalogue.shards import Shard
+from dist_ssl.data.loading.heartbeat import SECONDS_TO_END, Closed
 from dist_ssl.data.loading.own_data import OwnData
-from dist_ssl.data.loading.pulse import SECONDS_TO_END, Closed
 from dist_ssl.distributed.processes.workers import Workers
 from dist_ssl.errors import Failure
 from dist_ssl.storage.faults import FileFault
@@ -41,7 +41,7 @@ def check_cache(dataset: Dataset, store: ShardStore, lanes: int) -> str | None:
     )
 
 
-class FetchAhead:
+class Prefetcher:
     """`wanted(step)` gives the shards that this rank reads at that step, then the next ones."""
 
     def __init__(

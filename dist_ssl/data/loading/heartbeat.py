@@ -16,7 +16,7 @@ class Closed(BaseException):
     """Unwinds a thread that is still reading when its loader closes. No retry catches it."""
 
 
-class Pulse:
+class Heartbeat:
     """Whoever reads calls `beat` often, in any process. That is also where it learns to give up."""
 
     def __init__(self) -> None:

@@ -22,7 +22,7 @@ from dist_ssl.evaluation.features import Extractor
 from dist_ssl.evaluation.trained.teachers import Identity, build_teacher, read_teacher
 from dist_ssl.job.storing import BATCH
 from dist_ssl.models.backbones import BackboneSpec
-from dist_ssl.models.initial import Found
+from dist_ssl.models.initial import PixelStatistics
 from dist_ssl.models.tokens import Features
 from dist_ssl.runs.checkpoints import Checkpoint
 from dist_ssl.training.frozen_teacher import FrozenTeacher
@@ -34,7 +34,7 @@ _IMAGES_FOR_THE_CENTRE = 256
 def open_teacher(
     config: Config,
     student: BackboneSpec,
-    data: Checkpoint | Callable[[], Found],
+    data: Checkpoint | Callable[[], PixelStatistics],
     hardware: Hardware,
     world: World,
 ) -> FrozenTeacher | None:
@@ -43,7 +43,7 @@ def open_teacher(
     if not isinstance(settings, FrozenTeacherSettings):
         return None
 
-    def known() -> Found | Identity:
+    def known() -> PixelStatistics | Identity:
         return Identity.from_json(data.state["teacher"]) if isinstance(data, Checkpoint) else data()
 
     own, weights = world.on_each(
@@ -62,7 +62,7 @@ def open_teacher(
     return teacher
 
 
-class Lesson(NamedTuple):
+class TeacherBatch(NamedTuple):
     """One batch of whole images, cut as the teacher's own `eval` would cut them."""
 
     pixels: Tensor  # (N, S, S, bytes of a pixel) uint8, zero for a bad image
@@ -78,7 +78,7 @@ class Teaching(NamedTuple):
     world: World
 
     def map(
-        self, work: Callable[[Lesson], T], own: Sequence[np.ndarray | range], label: str
+        self, work: Callable[[TeacherBatch], T], own: Sequence[np.ndarray | range], label: str
     ) -> Generator[T, None, None]:
         """`work` on each of this rank's batches. A collective: all ranks must run it to its end."""
         teacher, config = self.teacher, self.config
@@ -90,18 +90,18 @@ class Teaching(NamedTuple):
         batches = reader.batches(self.dataset, own, label, describe=False, wrap=wrap)
         with closing(batches):
             for batch in batches:
-                is_good = torch.tensor([it.fault is None for it in batch.abouts])
+                is_good = torch.tensor([it.fault is None for it in batch.metadata])
                 batch.pixels[0][~is_good] = 0
                 try:
-                    yield work(Lesson(batch.pixels[0], is_good))
+                    yield work(TeacherBatch(batch.pixels[0], is_good))
                 except Failure as fault:
                     self.world.faults.append(fault)
 
-    def features(self, lesson: Lesson) -> Features:
+    def features(self, teacher_batch: TeacherBatch) -> Features:
         """On the host: `(N, D)`, and `(N, D')` means over the patches. Zero for a bad image."""
         dtype = self.teacher.hardware.dtype
         try:
-            pooled, tokens = self.teacher.of_pixels(lesson.pixels)
+            pooled, tokens = self.teacher.of_pixels(teacher_batch.pixels)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
@@ -110,7 +110,7 @@ class Teaching(NamedTuple):
                 "method.teacher_size, or choose a smaller method.teacher."
             ) from None
         parts = [pooled] if tokens is None else [pooled, tokens.mean(1, dtype=dtype)]
-        parts = [it.to("cpu", dtype).where(lesson.is_good[:, None], 0) for it in parts]
+        parts = [it.to("cpu", dtype).where(teacher_batch.is_good[:, None], 0) for it in parts]
         if not all(it.isfinite().all() for it in parts):
             raise UserError("method.teacher gives features that are not finite. Check its weights.")
         return Features(*parts)
@@ -127,6 +127,8 @@ class Teaching(NamedTuple):
         return [torch.from_numpy(it / max(1, good)) for it in totals]
 
 
-def _sums(features: Callable[[Lesson], Features], lesson: Lesson) -> list[np.ndarray]:
-    parts = (lesson.is_good, *features(lesson))
+def _sums(
+    features: Callable[[TeacherBatch], Features], teacher_batch: TeacherBatch
+) -> list[np.ndarray]:
+    parts = (teacher_batch.is_good, *features(teacher_batch))
     return [it.numpy().sum(0, np.float64) for it in parts if it is not None]

@@ -16,14 +16,14 @@ from dist_ssl.training.step import Result, Step
 _SECONDS_TO_END_A_STEP = 5.0
 
 
-class Stepper:
+class StepGuard:
     def __init__(self, step: Step, fit: Fit, world: World) -> None:
         self._step, self._fit, self._world = step, fit, world
         self._proven: set[tuple[bool, int]] = set()
-        self._lookout = world.lookout()
+        self._early_vote = world.early_vote()
 
     @property
-    def may_be_called_off(self) -> bool:
+    def is_cancellable(self) -> bool:
         """Whether the next step runs beside the votes. A stop then leaves no state to save."""
         is_proven = self._fit.is_sure or self._step.form_of_next in self._proven
         return self._step.compiles_next or not is_proven
@@ -43,7 +43,7 @@ class Stepper:
 
     def __call__(self, batch: Batch) -> Result:
         """A collective."""
-        if not self.may_be_called_off:
+        if not self.is_cancellable:
             return self._take(batch, heeds_stops=True)
         if compiles := self._step.compiles_next:
             say("Compiling. With a cold cache, this takes some minutes.")
@@ -62,6 +62,6 @@ class Stepper:
             raise
 
     def _heed_stop(self) -> None:
-        if self._lookout.saw_trouble():
+        if self._early_vote.saw_trouble():
             self._world.vote(stop_after=_SECONDS_TO_END_A_STEP)
-        self._lookout.cast(self._world.stop.older_than(_SECONDS_TO_END_A_STEP))
+        self._early_vote.cast(self._world.stop.older_than(_SECONDS_TO_END_A_STEP))

@@ -14,7 +14,7 @@ from dist_ssl.models.modes import keeping_modes
 from dist_ssl.models.stochastic_depth import depth_layers
 
 
-class Habits(NamedTuple):
+class Traits(NamedTuple):
     # It takes numbers from torch's generator, other than for stochastic depth.
     draws: bool = False
     # It calls one stochastic-depth layer for several branches.
@@ -26,7 +26,7 @@ class Habits(NamedTuple):
     has_unkeyed_draws: bool = False
 
 
-def observe(backbone: nn.Module, channels: int, size: int) -> Habits:
+def observe(backbone: nn.Module, channels: int, size: int) -> Traits:
     """For a backbone on the CPU, which is left as it was, and so is the generator."""
     calls: Counter[nn.Module] = Counter()
     depth = [parent.get_submodule(name) for parent, name, *_ in depth_layers(backbone)]
@@ -42,17 +42,17 @@ def observe(backbone: nn.Module, channels: int, size: int) -> Habits:
         generator = torch.get_rng_state()
         features = backbone(images[:2])
         draws = not torch.equal(generator, torch.get_rng_state())
-        habits = Habits(draws, any(calls[layer] > 1 for layer in depth))
-        if not any(habits):
-            return habits
+        traits = Traits(draws, any(calls[layer] > 1 for layer in depth))
+        if not any(traits):
+            return traits
         calls.clear()
         if features.requires_grad:
             features.sum().backward()
-        habits = habits._replace(recomputes=bool(calls))
+        traits = traits._replace(recomputes=bool(calls))
         generator = torch.get_rng_state()
         of_two, of_three = (_draws_per_image(backbone, some) for some in (images[:2], images))
         took_generator = not torch.equal(generator, torch.get_rng_state())
-        return habits._replace(has_unkeyed_draws=took_generator or of_two != of_three)
+        return traits._replace(has_unkeyed_draws=took_generator or of_two != of_three)
 
 
 @contextmanager
