@@ -5,9 +5,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from dist_ssl.config.releases import FORMAT_VERSION, Behaviour
+
 Range = tuple[float, float]
-# Files are read as this version of the stored formats reads them. Version 2 stands for 1 too.
-RULES = 4
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,8 @@ class PixelFormat:
     per_file: bool = False
     # Whether grey and RGB files may stand for each other.
     mixes_grey: bool = True
-    rules: int = RULES
+    # The format version by which files are read. 2 stands for 1 too.
+    rules: int = FORMAT_VERSION
 
     @classmethod
     def from_json(cls, fields: dict[str, Any] | None) -> Self:
@@ -52,12 +53,12 @@ class PixelFormat:
     @property
     def is_former(self) -> bool:
         """Begun by version 0.2.0 or earlier, whose reading of each file it keeps."""
-        return self.rules < 3
+        return not Behaviour(self.rules).trusts_files
 
     @property
     def per_volume(self) -> bool:
-        """Whether tiles and slices share one range. Up to version 0.3.0, each had its own."""
-        return self.per_file and self.rules > 3
+        """Whether a file's tiles or slices share one range."""
+        return self.per_file and Behaviour(self.rules).cuts_volumes
 
     @property
     def channels(self) -> int:

@@ -12,6 +12,7 @@ from torch import nn
 
 from dist_ssl.config.effects import refuse_idle
 from dist_ssl.config.loading import early_settings
+from dist_ssl.config.releases import Behaviour
 from dist_ssl.config.schema import Config, Data
 from dist_ssl.config.trees import Overrides
 from dist_ssl.console import say
@@ -102,7 +103,7 @@ def write_each_sample(
             refuse_idle(overrides, ["data.tile"] if config.data.tile else [])
             return {"DATA": data}
         search = Search(data, config.data, known(), label_field=config.eval.label_field)
-        search.digests_labels = before.get("version", VERSION) > 2
+        search.digests_labels = Behaviour(before.get("version", VERSION)).digests_labels
         return {"DATA": open_dataset(search, world)}
 
     with ExitStack() as held:

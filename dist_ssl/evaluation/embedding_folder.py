@@ -10,12 +10,13 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from dist_ssl.config.releases import FORMAT_VERSION
 from dist_ssl.distributed.processes.background import OneAtATime
 from dist_ssl.errors import UserError
 from dist_ssl.storage.store import Store, at_once
 
 # From version 3, the job's digests of the data cover its labels, and it describes its backbone.
-FORMAT, VERSION = "dist-ssl-embeddings", 4
+FORMAT, VERSION = "dist-ssl-embeddings", FORMAT_VERSION
 # polars takes every file that is not empty for a part. So the job is the metadata of a table with
 # the parts' columns and no rows. Other readers pass over names that start with _ or a dot.
 _JOB, _DONE, _LOCK = "_job.parquet", "_SUCCESS", ".lock"

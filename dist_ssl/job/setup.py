@@ -55,7 +55,7 @@ def set_up(
     find = cache(partial(find_pixels, dataset, order, config))
     blueprint = _blueprint(config, checkpoint, module, find, world)
     if carried_on:
-        blueprint = replace(blueprint, began_in=carried_on.began_in)
+        blueprint = replace(blueprint, behaviour=carried_on.behaviour)
     say(describe(blueprint.spec))
     teacher = open_teacher(config, blueprint.spec, checkpoint or find, hardware, world)
     survey = None if carried_on else survey_classes(dataset, blueprint.classes, config, world)

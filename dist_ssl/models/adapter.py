@@ -14,6 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
 from dist_ssl import compiling
+from dist_ssl.config.releases import Behaviour
 from dist_ssl.distributed.batch_norm import PassContext, spread_batch_norm
 from dist_ssl.distributed.normalising import Rows
 from dist_ssl.errors import UserError
@@ -72,8 +73,7 @@ class Handling:
     """How a run takes its backbones through a pass."""
 
     traits: Traits
-    # The format version in which the run began. It keeps the draws of that release.
-    began_in: int
+    behaviour: Behaviour
     # The share of its patches that a plain ViT student is not given.
     token_drop: float = 0.0
     # Whether blocks run again in the backward pass, and keep no activations until then.
@@ -101,16 +101,18 @@ class Backbone:
         self.handling, self._seed, self._current = handling, seed, PassContext()
         self._blocks = find_blocks(module)
         self.compiles_blocks = are_mostly_equal(self._blocks)
-        traits, keys_draws = handling.traits, handling.began_in > 1
+        traits, behaviour = handling.traits, handling.behaviour
         # One column of draws cannot serve two branches. There, the stock layer's draws are keyed.
-        keeps_stock_depth = traits.repeats_depth and keys_draws and not is_teacher
+        keeps_stock_depth = traits.repeats_depth and behaviour.keys_dropout and not is_teacher
         self.depth_draws = (
             0 if keeps_stock_depth else draw_depth_per_sample(module, self._blocks, self._current)
         )
         draws = traits.draws or keeps_stock_depth
         # Layers that a backbone runs again in the backward pass do so out of our reach.
-        is_out_of_reach = traits.recomputes or (traits.has_unkeyed_draws and handling.began_in > 2)
-        self._is_keyed = draws and keys_draws and not is_out_of_reach
+        is_out_of_reach = traits.recomputes or (
+            traits.has_unkeyed_draws and behaviour.keys_all_draws
+        )
+        self._is_keyed = draws and behaviour.keys_dropout and not is_out_of_reach
         self.takes_generator = draws and not self._is_keyed
         spread_batch_norm(module, self._current)
         shorten_tiny_convolutions(module)
@@ -191,7 +193,7 @@ class Backbone:
         keys = None
         if self._is_keyed:
             rows = crops.keys ^ _TEACHERS_KEYS if self.is_teacher else crops.keys
-            keys = Keys(rows, keys_attention_and_noise=self.handling.began_in > 2)
+            keys = Keys(rows, keys_attention_and_noise=self.handling.behaviour.keys_all_draws)
         call = read, keys, self.module, crops.images, keep, mask
         checkpoints = self.handling.checkpoints_blocks and torch.is_grad_enabled()
         if checkpoints or (self.compiles_blocks and compiling.is_at_work()):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from dist_ssl.config.pixel_format import PixelFormat
+from dist_ssl.config.releases import FORMAT_VERSION
 from dist_ssl.errors import UserError
 from dist_ssl.models import dual_encoders, published
 from dist_ssl.models.backbones import BackboneSpec
@@ -25,7 +26,7 @@ from dist_ssl.runs import checkpoints, folder
 
 # One key, because safetensors writes several in no fixed order. Version 2 has `pixels`, version 3
 # its `rules`, and version 4 may have a `head`.
-VERSION = 4
+VERSION = FORMAT_VERSION
 # What training scripts save beside their weights, such as their arguments and learning rates.
 _PASSED_OVER = (
     *("argparse.Namespace", "types.SimpleNamespace", "pathlib.PosixPath"),

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dist_ssl.config.loading import stored_config
+from dist_ssl.config.releases import FORMAT_VERSION, Behaviour
 from dist_ssl.config.schema import Config
 from dist_ssl.console import say
 from dist_ssl.errors import Failure, UserError
@@ -25,8 +26,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FOLDER = "checkpoints"
-# From version 2, `began_in` is the version whose random draws and layer decay a run keeps.
-FORMAT, VERSION = "dist-ssl-checkpoint", 4
+FORMAT, VERSION = "dist-ssl-checkpoint", FORMAT_VERSION
 STATE, DATA = "state.json", "data.json"
 MODEL, OPTIMIZER = "model.safetensors", "optimizer.safetensors"
 CHECKSUMS = "checksums.json"
@@ -62,8 +62,9 @@ class Checkpoint:
         return self.state["step"]
 
     @property
-    def began_in(self) -> int:
-        return self.state.get("began_in", 1)
+    def behaviour(self) -> Behaviour:
+        """That of the version in which the run began. Version 1 did not record it."""
+        return Behaviour(self.state.get("began_in", 1))
 
     def config(self) -> Config:
         return stored_config(self.state["config"])

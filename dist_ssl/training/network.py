@@ -1,13 +1,14 @@
 """A run's backbone, heads and teacher, built from its config."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import cast
 
 import torch
 from torch import nn
 
 from dist_ssl.config.fields import names_a_class
+from dist_ssl.config.releases import Behaviour
 from dist_ssl.config.schema import Config
 from dist_ssl.data.views.growth import sizes_by_stage
 from dist_ssl.distributed.batch_norm import PassContext, spread_batch_norm
@@ -31,7 +32,6 @@ from dist_ssl.models.tokens import is_plain_vit, patch_side, patches_overlap
 from dist_ssl.models.traits import observe
 from dist_ssl.models.weights import Weights
 from dist_ssl.models.widths import widths_of
-from dist_ssl.runs import checkpoints
 from dist_ssl.training.frozen_teacher import FrozenTeacher
 
 
@@ -43,8 +43,7 @@ class Blueprint:
     weights: Weights | None = None
     # The user's own module, which is copied.
     module: nn.Module | None = None
-    # The format version in which the run began. It goes on as that release would.
-    began_in: int = checkpoints.VERSION
+    behaviour: Behaviour = field(default_factory=Behaviour)
     frozen_teacher: FrozenTeacher | None = None
     # For a method that takes captions. Parts that it has no tensors for start at random.
     text: TextWeights | None = None
@@ -60,13 +59,14 @@ class Network(nn.Module):
         hardware.seed(config.seed)
         self.needs, self.classes = Needs.of(config.method), blueprint.classes
         self.backbone = _backbone(config, blueprint)
-        held = held_in_eval_mode(self.backbone) if blueprint.began_in > 2 else []
+        self.behaviour = behaviour = blueprint.behaviour
+        held = held_in_eval_mode(self.backbone) if behaviour.inspects_backbone else []
         self.backbone.train()
         self.sizes_by_stage = sizes_by_stage(config.views, patch_side(self.backbone))
         sizes, name = [size for it in self.sizes_by_stage for size in it], blueprint.spec.name
         channels = blueprint.spec.pixels.channels
         self.width = width = feature_width(self.backbone, name, sizes, channels)
-        self.method = _method(config, width, blueprint.began_in)
+        self.method = _method(config, width, behaviour)
         self.method.suit(self.backbone, channels, sorted(set(sizes)))
         self.frozen_teacher = frozen = blueprint.frozen_teacher
         if frozen:
@@ -79,7 +79,7 @@ class Network(nn.Module):
         self.text_spec = blueprint.text.spec if blueprint.text else None
         if blueprint.text:
             self._add_text(blueprint.text, config)
-        if blueprint.began_in > 2:
+        if behaviour.keys_all_draws:
             mark_sequence_first(self)
         handling = _handling(self.backbone, config, blueprint, min(sizes), held)
         self.teacher: nn.Module | None = None
@@ -90,7 +90,7 @@ class Network(nn.Module):
         self.adapted = Networks(Backbone(self.backbone, handling, hardware.seed), teacher)
         is_our_method = type(self.method).__module__.startswith("dist_ssl.")
         # Our own heads draw nothing.
-        self.keys_heads_draws = blueprint.began_in > 2 and not is_our_method
+        self.keys_heads_draws = behaviour.keys_all_draws and not is_our_method
         # Then every rank runs the same operations in each step of a form, whatever the data.
         self.is_built_in = is_our_method and blueprint.module is None and not names_a_class(name)
         self._fixes_statistics = config.model.freeze_batch_norm
@@ -180,26 +180,26 @@ def _backbone(config: Config, blueprint: Blueprint) -> nn.Module:
 def _handling(
     backbone: nn.Module, config: Config, blueprint: Blueprint, size: int, held: list[str]
 ) -> Handling:
-    channels, is_new = blueprint.spec.pixels.channels, blueprint.began_in > 2
+    channels, inspects = blueprint.spec.pixels.channels, blueprint.behaviour.inspects_backbone
     if config.model.grad_checkpointing and not find_blocks(backbone):
         raise UserError(
             f"model.grad_checkpointing: {blueprint.spec.name} has no list or chain of blocks to "
             "run again. Save memory with train.chunk_size instead."
         )
-    was_checkpointed = is_new and take_over_checkpointing(backbone)
+    was_checkpointed = inspects and take_over_checkpointing(backbone)
     return Handling(
         observe(backbone, channels, size),
-        blueprint.began_in,
+        blueprint.behaviour,
         token_drop=config.views.token_drop,
         checkpoints_blocks=was_checkpointed or config.model.grad_checkpointing,
         held_in_eval_mode=tuple(held),
         patches_overlap=(
-            is_new and is_plain_vit(backbone) and patches_overlap(backbone, channels, size)
+            inspects and is_plain_vit(backbone) and patches_overlap(backbone, channels, size)
         ),
     )
 
 
-def _method(config: Config, feature_dim: int, began_in: int) -> Method:
+def _method(config: Config, feature_dim: int, behaviour: Behaviour) -> Method:
     name = config.method.name
     try:
         method = build_method(config.method, feature_dim)
@@ -220,7 +220,7 @@ def _method(config: Config, feature_dim: int, began_in: int) -> Method:
             f"{name} has no head, so nothing would train while the backbone is frozen. "
             "Set optim.freeze_backbone_epochs=0."
         )
-    if method.followers and method.teacher_momentum is None and began_in > 1:
+    if method.followers and method.teacher_momentum is None and behaviour.checks_followers:
         raise UserError(
             f"{name} calls follower_of, but has no teacher_momentum, so the copy would never move. "
             "Call super().__init__(teacher_momentum=0.99)."

@@ -43,7 +43,9 @@ def stage_numbers(
 ) -> Numbers:
     method, step = state.network.method, clock.step
     lr = schedule.lr(step)
-    backbone_lr = schedule.backbone_lr(step) if state.began_in > 1 else lr
+    backbone_lr = lr
+    if state.network.behaviour.warms_up_after_freeze:
+        backbone_lr = schedule.backbone_lr(step)
     backbone_lr *= state.weight_size or 1
     rates = [
         group.lr_scale

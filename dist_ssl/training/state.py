@@ -57,14 +57,12 @@ class State:
     """The same on every rank. The order and the schedules follow from `step`."""
 
     def __init__(self, config: Config, blueprint: Blueprint, hardware: Hardware) -> None:
-        self.config, self.spec, self.began_in = config, blueprint.spec, blueprint.began_in
+        self.config, self.spec = config, blueprint.spec
         self.network = network = Network(config, blueprint, hardware)
-        is_first_format = self.began_in == 1
-        blocks = (
-            blocks_of_version_1(network.backbone)
-            if is_first_format
-            else network.adapted.student.blocks()
-        )
+        if network.behaviour.decays_by_block:
+            blocks = network.adapted.student.blocks()
+        else:
+            blocks = blocks_of_version_1(network.backbone)
         if network.text is not None:
             # Layer decay counts from each tower's last block.
             pairs = zip_longest(blocks[::-1], parameters_by_block(network.text)[::-1], fillvalue=())
@@ -114,7 +112,7 @@ class State:
         meta = {
             "format": checkpoints.FORMAT,
             "version": checkpoints.VERSION,
-            "began_in": self.began_in,
+            "began_in": self.network.behaviour.version,
             "step": self.step,
             "total_steps": schedule.total_steps,
             "rewarms_at": schedule.rewarms_at,

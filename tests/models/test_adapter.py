@@ -13,6 +13,7 @@ from timm.layers import DropPath
 from torch import nn
 from torch.testing import assert_close
 
+from dist_ssl.config.releases import Behaviour
 from dist_ssl.distributed.normalising import Rows
 from dist_ssl.errors import UserError
 from dist_ssl.models.adapter import Backbone, Crops, Handling
@@ -30,7 +31,7 @@ def crops_of(images, depth_draws=None):
 
 
 def adapted(module):
-    return Backbone(module, Handling(observe(module, 3, 32), 3), torch.manual_seed)
+    return Backbone(module, Handling(observe(module, 3, 32), Behaviour()), torch.manual_seed)
 
 
 @pytest.mark.parametrize(
@@ -89,7 +90,10 @@ class TwoBranches(nn.Module):
 def test_one_drop_path_drops_two_branches_apart(layer):
     module = TwoBranches(layer)
     teacher = Backbone(
-        copy.deepcopy(module), Handling(Traits(False, True), 3), torch.manual_seed, is_teacher=True
+        copy.deepcopy(module),
+        Handling(Traits(False, True), Behaviour()),
+        torch.manual_seed,
+        is_teacher=True,
     )
     crops = crops_of(torch.zeros(4000, 3, 1, 1))
     first, second = adapted(module)(crops).pooled.T

@@ -11,7 +11,8 @@ import tifffile
 from pydicom import Dataset, uid
 from pydicom.dataset import FileMetaDataset
 
-from dist_ssl.config.pixel_format import KINDS, RULES, PixelFormat
+from dist_ssl.config.pixel_format import KINDS, PixelFormat
+from dist_ssl.config.releases import FORMAT_VERSION
 from dist_ssl.data.catalogue.piece_reader import PieceReader
 from dist_ssl.data.catalogue.shard_store import ShardStore
 from dist_ssl.data.decoding.images import BadImage
@@ -109,7 +110,7 @@ def values(source, **data):
     return [reading.photo(piece).values() for piece in pieces(source, **data)]
 
 
-def as_read(opened, rules=RULES, **data):
+def as_read(opened, rules=FORMAT_VERSION, **data):
     """By path and place, in their order: each good sample's view under `per_file`, and its mask."""
     reading = Reader(ShardStore(catalogue.settings(**data)), NoViews(), describe=True)
     found = {}

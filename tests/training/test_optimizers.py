@@ -6,6 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from dist_ssl.config.loading import load_config
+from dist_ssl.config.releases import Behaviour
 from dist_ssl.config.schema import Optim
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.models.initial import initial_weights
@@ -61,7 +62,7 @@ def test_they_are_torchs_under_a_moving_rate_and_decay(name, dtype):
 def test_layer_decay_is_by_block_and_stays_by_stage_in_a_run_that_began_so(began_in, rates):
     settings = ["model.backbone=timm/test_convnext", "views.size=32", "optim.layer_decay=0.5"]
     config = load_config(TINY, [*settings, "model.args.depths=[1,1,2,2]"])
-    blueprint = Blueprint(*initial_weights(config), began_in=began_in)
+    blueprint = Blueprint(*initial_weights(config), behaviour=Behaviour(began_in))
     state = State(config, blueprint, Hardware(config.train, torch.device("cpu")))
     scales = {group.lr_scale for group in state.optimizer.groups}
     assert scales == {0.5**depth for depth in range(rates)}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
-from dist_ssl.config.pixel_format import RULES
+from dist_ssl.config.releases import FORMAT_VERSION, Behaviour
 from dist_ssl.config.schema import Data
 from dist_ssl.data.decoding.images import EVERY_EXTENSION, EXTENSIONS, is_image_name, is_scene_name
 from dist_ssl.errors import UserError
@@ -23,7 +23,7 @@ class Selection(NamedTuple):
     # A folder's images are its samples, whatever tables lie among them.
     plain_folders: bool = False
     # Tables and labels are read as this version of the stored formats reads them.
-    rules: int = RULES
+    rules: int = FORMAT_VERSION
     # Captions are read, from `text_field` or the usual places, and are part of what the data is.
     captions: bool = False
     text_field: str | None = None
@@ -49,7 +49,7 @@ class Selection(NamedTuple):
     @property
     def is_former(self) -> bool:
         """Of work that version 0.2.0 or an earlier one began."""
-        return self.rules < 3
+        return not Behaviour(self.rules).trusts_files
 
     @property
     def extensions(self) -> frozenset[str]:
@@ -57,8 +57,8 @@ class Selection(NamedTuple):
 
     @property
     def cuts_files(self) -> bool:
-        """Into tiles and slices. In work that version 0.3.0 began, each file is one sample."""
-        return self.rules > 3
+        """Into tiles and slices."""
+        return Behaviour(self.rules).cuts_volumes
 
     def takes_file(self, name: str) -> bool:
         """For files of their own. A shard holds no scenes or volumes."""
