@@ -88,7 +88,7 @@ step = (100 * order.steps_per_epoch - 1) * (sys.argv[2] == "last")
 indices = order.indices(step, range(65536 // 1024))
 reader = Reader(ShardStore(Data()), RandomCrops(Views(size=32)))
 with Loader(dataset, [Plan(indices, order.view_seeds(step, indices, 2))], reader, 64, 0) as loader:
-    assert len(loader.next().result().abouts) == 64
+    assert len(loader.next().result().metadata) == 64
 """
 
 
