@@ -131,7 +131,7 @@ class Shares:
                     f"{rows} rows are not a whole number for each of {self.counts[self.rank]} "
                     "images. Pass True in place of the shares, to ask the ranks for their counts."
                 )
-            self._known[rows] = Shares(tuple(each * it for it in self.counts), self.rank)
+            self._known[rows] = Shares(tuple(each * count for count in self.counts), self.rank)
         return self._known[rows]
 
 

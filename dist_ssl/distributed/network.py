@@ -60,7 +60,7 @@ def interface_to_rendezvous(of_last_rank: Callable[[str], str]) -> str | None:
     own = ""
     with suppress(KeyError, OSError):
         found = socket.getaddrinfo(os.environ["MASTER_ADDR"], None, type=socket.SOCK_DGRAM)
-        own = str(min(found, key=lambda it: it[0] != socket.AF_INET)[4][0])
+        own = str(min(found, key=lambda address: address[0] != socket.AF_INET)[4][0])
     if not (address := of_last_rank(own)):
         return None
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
@@ -68,6 +68,6 @@ def interface_to_rendezvous(of_last_rank: Callable[[str], str]) -> str | None:
         probe.connect((address, 9))  # Chooses the route, and sends nothing.
         source = probe.getsockname()[0]
         for name, addresses in psutil.net_if_addrs().items():
-            if any(it.address == source for it in addresses):
+            if any(address.address == source for address in addresses):
                 return name
     return None

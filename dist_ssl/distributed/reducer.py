@@ -47,7 +47,9 @@ class Reducer:
 
     def __init__(self, network: nn.Module, *, ranks_use_the_same: bool) -> None:
         self._network, self._ranks_use_the_same = network, ranks_use_the_same
-        self.weights: list[Tensor] = [it for it in network.parameters() if it.requires_grad]
+        self.weights: list[Tensor] = [
+            weight for weight in network.parameters() if weight.requires_grad
+        ]
         self.ddp: DistributedDataParallel | None = None
         self._bucket_views: list[Tensor | None] = []
         self._used: set[int] = set()

@@ -71,7 +71,7 @@ class World(Ranks):
         )
 
     def shares(self, total: int) -> Shares:
-        return Shares(tuple(len(self.share(total, it)) for it in range(self.size)), self.rank)
+        return Shares(tuple(len(self.share(total, rank)) for rank in range(self.size)), self.rank)
 
 
 @contextmanager

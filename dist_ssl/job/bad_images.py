@@ -25,7 +25,9 @@ class BadImages:
 
     def count(self, of_each_rank: list[dict[int, str]]) -> None:
         """Every rank must be given the same."""
-        for index, fault in {key: it for new in of_each_rank for key, it in new.items()}.items():
+        for index, fault in {
+            key: fault for new in of_each_rank for key, fault in new.items()
+        }.items():
             self.known.add(index)
             say(f"Bad image, replaced: {fault}.")
         bad, total = len(self.known), len(self.dataset)

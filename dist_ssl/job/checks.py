@@ -46,7 +46,7 @@ def check_new_run(config: Config) -> None:
         if not (needs.captions or needs.classes):
             check_has_bank(scored)
         paths |= {"eval.train": [*(scored.train or ())], "eval.test": [*(scored.test or ())]}
-    for key, path in [(name, it) for name, some in paths.items() for it in some or () if it]:
+    for key, path in [(name, path) for name, some in paths.items() for path in some or () if path]:
         if not (os.path.exists(path) or is_url(path) or glob.has_magic(path) or "{" in path):
             raise UserError(f"{key}: {path} does not exist.")
     if not (names_a_class(model.backbone) or is_object_name(model.backbone)):

@@ -90,7 +90,7 @@ def open_feed(
     text, needs = state.network.text_spec, state.network.needs
     steps = range(state.step, step.schedule.last_step)
     positions = world.share(order.batch_size)
-    usable = np.array([bool(it.count) and not it.skipped for it in dataset.shards])
+    usable = np.array([bool(shard.count) and not shard.skipped for shard in dataset.shards])
 
     def plan(number: int) -> Plan:
         indices = order.indices(number, positions)

@@ -90,7 +90,7 @@ class Teaching(NamedTuple):
         batches = reader.batches(self.dataset, own, label, describe=False, wrap=wrap)
         with closing(batches):
             for batch in batches:
-                is_good = torch.tensor([it.fault is None for it in batch.metadata])
+                is_good = torch.tensor([meta.fault is None for meta in batch.metadata])
                 batch.pixels[0][~is_good] = 0
                 try:
                     yield work(TeacherBatch(batch.pixels[0], is_good))
@@ -110,8 +110,8 @@ class Teaching(NamedTuple):
                 "method.teacher_size, or choose a smaller method.teacher."
             ) from None
         parts = [pooled] if tokens is None else [pooled, tokens.mean(1, dtype=dtype)]
-        parts = [it.to("cpu", dtype).where(teacher_batch.is_good[:, None], 0) for it in parts]
-        if not all(it.isfinite().all() for it in parts):
+        parts = [part.to("cpu", dtype).where(teacher_batch.is_good[:, None], 0) for part in parts]
+        if not all(part.isfinite().all() for part in parts):
             raise UserError("method.teacher gives features that are not finite. Check its weights.")
         return Features(*parts)
 
@@ -120,15 +120,15 @@ class Teaching(NamedTuple):
         dataset, count = self.dataset, _IMAGES_FOR_THE_CENTRE
         indices = np.sort(spread_indices(dataset, spread_shards(dataset, count), count))
         batches = np.split(indices, range(BATCH, len(indices), BATCH))
-        own = [batches[it] for it in self.world.share(len(batches))]
+        own = [batches[number] for number in self.world.share(len(batches))]
         found = list(self.map(partial(_sums, self.features), own, "Centring the teacher"))
-        of_all = [it for part in self.world.gather(found) for it in part]
-        good, *totals = (np.sum(it, 0) for it in zip(*of_all, strict=True))
-        return [torch.from_numpy(it / max(1, good)) for it in totals]
+        of_all = [sums for part in self.world.gather(found) for sums in part]
+        good, *totals = (np.sum(terms, 0) for terms in zip(*of_all, strict=True))
+        return [torch.from_numpy(total / max(1, good)) for total in totals]
 
 
 def _sums(
     features: Callable[[TeacherBatch], Features], teacher_batch: TeacherBatch
 ) -> list[np.ndarray]:
     parts = (teacher_batch.is_good, *features(teacher_batch))
-    return [it.numpy().sum(0, np.float64) for it in parts if it is not None]
+    return [part.numpy().sum(0, np.float64) for part in parts if part is not None]

@@ -208,13 +208,13 @@ def open_training_data(
             )
         names = {shard.name for shard in dataset.shards}
         # A whole location may be that of an evaluation shard.
-        if unknown := [it for it in skipped if it not in names and not is_location(it)]:
+        if unknown := [entry for entry in skipped if entry not in names and not is_location(entry)]:
             raise UserError(
                 f"data.skip_shards: data.train has no shard {unknown[0]}. "
                 f"Its names look like {dataset.shards[0].name}."
             )
-        if any(it.skipped for it in dataset.shards) and all(
-            it.skipped or not it.count for it in dataset.shards
+        if any(shard.skipped for shard in dataset.shards) and all(
+            shard.skipped or not shard.count for shard in dataset.shards
         ):
             raise UserError("data.skip_shards leaves no sample of data.train.")
     except UserError as error:

@@ -72,7 +72,7 @@ def set_up(
 
     state = world.on_each(build)
     state.spread(world)
-    if len(sides := [str(it[0]) for it in state.network.sizes_by_stage]) > 1:
+    if len(sides := [str(sizes[0]) for sizes in state.network.sizes_by_stage]) > 1:
         say(f"The main views grow in equal parts of the run: {', '.join(sides)} px.")
     chunks = -(-schedule.batch_size // (config.train.chunk_size or schedule.batch_size))
     hardware.expect(schedule.total_steps * chunks // len(sides))

@@ -83,13 +83,17 @@ def _prepare(store: StoredFeatures, run: Workplace) -> None:
 
 def _absent(store: StoredFeatures, among: list[int] | None, world: World) -> dict[int, list[int]]:
     """The parts that each keeper lacks, by its rank. Other ranks give None. A collective."""
-    own = world.on_each(lambda: among and [it for it in among if store.read(it) is None])
-    return {rank: it for rank, it in enumerate(world.gather(own)) if it is not None}
+    own = world.on_each(
+        lambda: among and [number for number in among if store.read(number) is None]
+    )
+    return {rank: held for rank, held in enumerate(world.gather(own)) if held is not None}
 
 
 def _make_parts(store: StoredFeatures, missing: list[int], work: Work, world: World) -> None:
-    own = {missing[it]: store.parts[missing[it]] for it in world.share(len(missing))}
-    batches = [part[it : it + BATCH] for part in own.values() for it in range(0, len(part), BATCH)]
+    own = {missing[place]: store.parts[missing[place]] for place in world.share(len(missing))}
+    batches = [
+        part[first : first + BATCH] for part in own.values() for first in range(0, len(part), BATCH)
+    ]
     with closing(work(batches)) as rows:
         for number, part in own.items():
             content = store.content(islice(rows, -(-len(part) // BATCH)))

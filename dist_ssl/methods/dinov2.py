@@ -154,7 +154,7 @@ class DINOv2(DINO):
         teacher = (self.teacher_prototypes(targets) - centre) / teacher_temperature
         counted = F.pad(unit_rows(targets), (0, 1), value=1)
         student, teacher, counted = (
-            it.unflatten(0, is_masked.shape) for it in (student, teacher, counted)
+            rows.unflatten(0, is_masked.shape) for rows in (student, teacher, counted)
         )
         return patch_losses(student, teacher, is_masked), (counted * is_masked[..., None]).sum(1)
 

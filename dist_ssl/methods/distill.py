@@ -17,7 +17,7 @@ from dist_ssl.models.widths import Widths
 
 def cosine_distances(predictions: Tensor, targets: Tensor) -> Tensor:
     """`(..., D)` to `(...)`: 1 minus the cosine."""
-    ours, theirs = (unit_rows(it.flatten(0, -2)) for it in (predictions, targets))
+    ours, theirs = (unit_rows(rows.flatten(0, -2)) for rows in (predictions, targets))
     return (1 - (ours * theirs).sum(1)).view(targets.shape[:-1])
 
 

@@ -52,7 +52,7 @@ class _WaveSums(torch.autograd.Function):
     def forward(ctx: Any, values: Tensor) -> Tensor:
         ctx.save_for_backward(values)
         ctx.add_slopes, plain = best_form(_add_slopes), values.detach()
-        return torch.stack([_wave_sums(plain, it) for it in _frequencies(values)])
+        return torch.stack([_wave_sums(plain, frequency) for frequency in _frequencies(values)])
 
     @staticmethod
     @once_differentiable

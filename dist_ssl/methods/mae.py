@@ -34,8 +34,10 @@ def fixed_positions(rows: int, columns: int, like: Tensor) -> Tensor:
     count = partial(torch.arange, dtype=like.dtype, device=like.device)
     quarter = like.shape[-1] // 4
     row, column = torch.meshgrid(count(rows), count(columns), indexing="ij")
-    angles = [it.reshape(-1, 1) * 10000 ** (-count(quarter) / quarter) for it in (column, row)]
-    return torch.cat([wave(it) for it in angles for wave in (torch.sin, torch.cos)], 1)
+    angles = [
+        places.reshape(-1, 1) * 10000 ** (-count(quarter) / quarter) for places in (column, row)
+    ]
+    return torch.cat([wave(angle) for angle in angles for wave in (torch.sin, torch.cos)], 1)
 
 
 class MAE(Method):

@@ -74,7 +74,7 @@ class Refine(SimCLR):
         widths = settings.hidden_dim, settings.out_dim
         if not any(widths):
             return nn.Sequential(ViewNorm(feature_dim, affine=False))
-        return mlp(feature_dim, *(it or feature_dim for it in widths), output="norm")
+        return mlp(feature_dim, *(width or feature_dim for width in widths), output="norm")
 
     def suit(self, backbone: nn.Module, channels: int, sizes: list[int]) -> None:
         if not self.settings.anchor_weight:

@@ -20,7 +20,7 @@ def mean_over_pairs(loss: Loss, rows: Tensor, views: int) -> Tensor:
 
 def mean_over_queries(loss: Loss, rows: Tensor, views: int) -> Tensor:
     """For a loss that has targets for the main views. Each small crop must predict both."""
-    return _mean(loss, rows, [(it, it) for it in rows.chunk(views)[2:]])
+    return _mean(loss, rows, [(crop, crop) for crop in rows.chunk(views)[2:]])
 
 
 def main_rows(rows: Tensor, views: int) -> Tensor:

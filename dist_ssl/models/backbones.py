@@ -57,7 +57,9 @@ class BackboneSpec:
 
     def with_credentials(self, args: dict[str, Any]) -> Self:
         """Take the saved arguments' whole, and perhaps renewed, values from the user's `args`."""
-        whole = {key: it for key, it in args.items() if redact_tree({key: it}) != {key: it}}
+        whole = {
+            key: value for key, value in args.items() if redact_tree({key: value}) != {key: value}
+        }
         still_lost = tuple(key for key in self.redacted if key not in whole)
         return replace(self, args=self.args | whole, redacted=still_lost)
 

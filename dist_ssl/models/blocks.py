@@ -22,9 +22,9 @@ def block_depths(backbone: nn.Module) -> dict[str, int]:
     parameters = dict(backbone.named_parameters())
     blocks = _timm_blocks(backbone) if hasattr(backbone, "group_matcher") else _blocks(backbone)
     with_weights = sorted(
-        {it for name, it in blocks.items() if it >= 0 and parameters[name].dim() > 1}
+        {block for name, block in blocks.items() if block >= 0 and parameters[name].dim() > 1}
     )
-    return {name: sum(it > blocks[name] for it in with_weights[1:]) for name in parameters}
+    return {name: sum(block > blocks[name] for block in with_weights[1:]) for name in parameters}
 
 
 def _timm_blocks(backbone: nn.Module) -> dict[str, int]:

@@ -18,7 +18,7 @@ class _ExactConv2d(nn.Conv2d):
 
 def keep_input_precision(backbone: nn.Module, channels: int) -> None:
     """bf16 has 8 bits. Rounding a filter's output to those loses less than rounding its input."""
-    first = next((it for it in backbone.modules() if isinstance(it, nn.Conv2d)), None)
+    first = next((layer for layer in backbone.modules() if isinstance(layer, nn.Conv2d)), None)
     if type(first) is nn.Conv2d and first.in_channels == channels:
         first.__class__ = _ExactConv2d
 

@@ -131,7 +131,7 @@ def _known_channels(data: PixelFormat, trained: PixelFormat) -> tuple[int | None
     """For each channel of the data, the weights' one for that band. None if they share none."""
     if trained.photos or data.stored_channels != trained.stored_channels:
         return None
-    ours, theirs = (it.bands or range(it.stored_channels) for it in (data, trained))
+    ours, theirs = (pixels.bands or range(pixels.stored_channels) for pixels in (data, trained))
     if tuple(ours) == tuple(theirs):
         return tuple(range(len(ours)))
     known = tuple(theirs.index(band) if band in theirs else None for band in ours)
@@ -154,12 +154,12 @@ def resumed_spec(checkpoint: Checkpoint, config: Config) -> BackboneSpec:
 
 def _with_recorded_arguments(spec: BackboneSpec, recorded: BackboneSpec) -> dict[str, Any]:
     """Weights can fit by shape and still be for another network, as with `num_heads`."""
-    both_timm = all(it.name.startswith("timm/") for it in (spec, recorded))
+    both_timm = all(either.name.startswith("timm/") for either in (spec, recorded))
     if spec.name != recorded.name and not both_timm:
         return spec.args
     before = recorded.saved()
     theirs, ours = (
-        {key: it for key, it in args.items() if not _OWN_TO_EACH_RUN.search(key)}
+        {key: value for key, value in args.items() if not _OWN_TO_EACH_RUN.search(key)}
         for args in (before["args"], spec.saved()["args"])
     )
     for key in [key for key in ours if theirs.get(key) != ours[key]]:
@@ -172,7 +172,9 @@ def _with_recorded_arguments(spec: BackboneSpec, recorded: BackboneSpec) -> dict
             )
         say(f"{difference}.")
     lost = before.get("redacted", ())
-    taken = {key: it for key, it in theirs.items() if key not in spec.args and key not in lost}
+    taken = {
+        key: value for key, value in theirs.items() if key not in spec.args and key not in lost
+    }
     for key, value in taken.items():
         say(f"model.args.{key} is {value!r}, as model.init was trained.")
     return taken | spec.args

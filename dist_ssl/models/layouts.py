@@ -37,7 +37,7 @@ _RENAMED = {
 
 
 def in_timm_layout(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    renamed = {_renamed(key): it for key, it in tensors.items()}
+    renamed = {_renamed(key): tensor for key, tensor in tensors.items()}
     for key in list(renamed):
         if ".attn.query." in key:
             _join_attention(renamed, key)
@@ -60,10 +60,10 @@ def _renamed(key: str) -> str:
 
 def _join_attention(tensors: dict[str, Tensor], query: str) -> None:
     *parts, joined = (
-        query.replace(".query.", f".{it}.") for it in ("query", "key", "value", "qkv")
+        query.replace(".query.", f".{kind}.") for kind in ("query", "key", "value", "qkv")
     )
-    if all(it in tensors for it in parts):
-        tensors[joined] = torch.cat([tensors.pop(it) for it in parts])
+    if all(part in tensors for part in parts):
+        tensors[joined] = torch.cat([tensors.pop(part) for part in parts])
 
 
 def _fold_class_position(tensors: dict[str, Tensor], prefix: str) -> None:

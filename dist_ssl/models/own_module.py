@@ -47,4 +47,6 @@ def _object_name(backbone: nn.Module) -> str:
 
 def _options(layer: nn.Module) -> dict[str, str]:
     values = {key: vars(layer).get(key) for key in _OPTIONS}
-    return {key: repr(it) for key, it in values.items() if isinstance(it, int | float | tuple)}
+    return {
+        key: repr(value) for key, value in values.items() if isinstance(value, int | float | tuple)
+    }

@@ -26,7 +26,7 @@ def check_patches(backbone: nn.Module | None, name: str, views: Views) -> None:
     for key, size in (("size", views.size), ("small_size", views.sizes[-1]), ("start_size", start)):
         if size % patch:
             below = size - size % patch
-            nearest = " or ".join(str(it) for it in (below, below + patch) if it)
+            nearest = " or ".join(str(side) for side in (below, below + patch) if side)
             raise SizeError(
                 f"{name} cuts images into patches of {patch} px, and would ignore part of each "
                 f"{size} px view.",

@@ -96,7 +96,7 @@ def _unknown(name: str) -> str:
 def weights_in(folder: Path) -> Path | None:
     """The weights file, if this is a model's folder as the hub has them."""
     files = (folder / name for name in WEIGHTS_NAMES)
-    return next((it for it in files if it.is_file() and (folder / CONFIG).is_file()), None)
+    return next((file for file in files if file.is_file() and (folder / CONFIG).is_file()), None)
 
 
 def spec_of_folder(folder: Path) -> BackboneSpec | None:
@@ -138,7 +138,7 @@ def _of_transformers(config: dict[str, Any]) -> BackboneSpec | None:
             name = f"timm/vit_{_DINOV2_WIDTHS[width]}_patch14{registers}_dinov2"
             return BackboneSpec(name, config["image_size"])
     # Nor do the places of the strides.
-    if kind == "resnet" and not any(it for key, it in config.items() if "downsample" in key):
+    if kind == "resnet" and not any(value for key, value in config.items() if "downsample" in key):
         depth = _RESNETS.get((config["layer_type"], *config["depths"]))
         return BackboneSpec(f"timm/resnet{depth}", 224) if depth else None
     return None

@@ -58,7 +58,7 @@ def token_reader(module: nn.Module, *, hides_patches: bool) -> FeatureFunction:
     is_chain = isinstance(module, nn.Sequential) or type(module).__module__.endswith(
         "models.resnet"
     )
-    if is_chain and any(isinstance(it, nn.AdaptiveAvgPool2d) for it in module.children()):
+    if is_chain and any(isinstance(child, nn.AdaptiveAvgPool2d) for child in module.children()):
         return _of_chain
     raise UserError(
         "This needs features for each patch. Give model.backbone the methods "

@@ -137,11 +137,13 @@ class Weights:
         # The names as they are come first: the backbone may be the very class that wrote them.
         if wanted.keys() - given.keys():
             given = max(
-                given, part(in_timm_layout(self.tensors)), key=lambda it: len(wanted.keys() & it)
+                given,
+                part(in_timm_layout(self.tensors)),
+                key=lambda names: len(wanted.keys() & names),
             )
         # Files from before this counter existed lack it, and it takes no part in the mathematics.
         given = {
-            key: it for key, it in wanted.items() if key.endswith("num_batches_tracked")
+            key: tensor for key, tensor in wanted.items() if key.endswith("num_batches_tracked")
         } | given
         if self.own_channels and (first := first_filters(backbone)) in given:
             given[first] = of_channels(given[first], self.own_channels)
@@ -199,7 +201,11 @@ def host_copy(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {key.removeprefix(prefix): it for key, it in tensors.items() if key.startswith(prefix)}
+    return {
+        key.removeprefix(prefix): tensor
+        for key, tensor in tensors.items()
+        if key.startswith(prefix)
+    }
 
 
 def _find_prefix(given: dict[str, Tensor], wanted: dict[str, Tensor], origin: str) -> str:

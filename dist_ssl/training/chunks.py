@@ -21,7 +21,9 @@ class Chunks:
         numbers = np.stack([chunk_of(positions, view * apart, count) for view in range(views)])
         first_cells = np.repeat(np.arange(len(shares.counts)) * count, shares.counts)
         cells = len(shares.counts) * count
-        of_all = np.stack([np.bincount(first_cells + it, minlength=cells) for it in numbers])
+        of_all = np.stack(
+            [np.bincount(first_cells + of_view, minlength=cells) for of_view in numbers]
+        )
         self.length = int(of_all.max())
         self.has_padding = bool(of_all.min() < self.length)
         # (views, chunks): how many images this rank has.

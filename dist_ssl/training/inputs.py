@@ -51,8 +51,8 @@ class Inputs:
         # (chunks, views, length): each row's place among the draws of all views, and its presence.
         firsts = np.arange(len(views.sizes))[:, None, None] * chunks.rows.shape[1]
         self._all_places, self._all_present = (
-            torch.from_numpy(it.swapaxes(0, 1).copy()).to(hardware.device)
-            for it in (chunks.places + firsts, chunks.present)
+            torch.from_numpy(table.swapaxes(0, 1).copy()).to(hardware.device)
+            for table in (chunks.places + firsts, chunks.present)
         )
         self._number = -1
 

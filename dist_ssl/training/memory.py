@@ -55,7 +55,7 @@ def _rehearse(state: State, real: Chunks, schedule: Schedule, hardware: Hardware
     largest = schedule.total_steps - 1
     sizes = view_sizes.cut_at(largest)
     length, share = max(2, real.length), max(2, *real.shares.counts)
-    trained = sum(it.nbytes for it in network.parameters() if it.requires_grad)
+    trained = sum(weight.nbytes for weight in network.parameters() if weight.requires_grad)
     # The optimizer's moments, if they are not there yet, and DDP's buckets.
     copies = 2 * (not state.optimizer.state) + (len(real.shares.counts) > 1)
     ballast = torch.empty(copies * trained, dtype=torch.uint8, device=hardware.device)
@@ -75,7 +75,7 @@ def _rehearse(state: State, real: Chunks, schedule: Schedule, hardware: Hardware
         encoded = runner.encode()
     if runner.spans_chunks:
         rows = torch.arange(share, device=hardware.device) % length
-        views, teacher_views, losses = ([it[rows] for it in part] for part in encoded[:3])
+        views, teacher_views, losses = ([of_view[rows] for of_view in part] for part in encoded[:3])
         whole = Encoded(views, teacher_views, losses)
         # For the share's labels and keys. It needs no pixels.
         loss = runner_of(share, [0] * len(sizes)).loss(whole).loss

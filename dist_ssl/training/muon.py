@@ -31,7 +31,11 @@ def weight_matrices(network: nn.Module) -> set[Tensor]:
         maps = isinstance(layer, nn.Linear | nn.MultiheadAttention | nn.modules.conv._ConvNd)
         is_depthwise = 1 < getattr(layer, "groups", 1) == getattr(layer, "in_channels", None)
         if maps and not (is_depthwise or getattr(layer, "is_table", False)):
-            found |= {it for it in layer.parameters(recurse=False) if it.dim() > 1 and len(it) > 1}
+            found |= {
+                weight
+                for weight in layer.parameters(recurse=False)
+                if weight.dim() > 1 and len(weight) > 1
+            }
     return found
 
 
@@ -72,9 +76,9 @@ def _higher_terms(gram: Tensor) -> Tensor:
 @cache
 def share_out(shapes: tuple[Shape, ...], ranks: int) -> list[int]:
     """A rank for each matrix: the costliest first, each to the rank that has least to do."""
-    costs = [min(it) ** 2 * (2 * max(it) + min(it)) for it in shapes]
+    costs = [min(shape) ** 2 * (2 * max(shape) + min(shape)) for shape in shapes]
     loads, owners = [(0, rank) for rank in range(min(ranks, len(shapes)))], [0] * len(shapes)
-    for number in sorted(range(len(shapes)), key=lambda it: -costs[it]):
+    for number in sorted(range(len(shapes)), key=lambda index: -costs[index]):
         load, owners[number] = loads[0]
         heapq.heapreplace(loads, (load + costs[number], owners[number]))
     return owners
@@ -107,18 +111,20 @@ class Muon(AdamW):
     def _directions(self, weights: list[Any]) -> list[Tensor]:
         """Move the momenta on. Return a direction in the shape of each weight."""
         momenta = self.moments(weights, "momentum_buffer")
-        torch._foreach_lerp_(momenta, [it.grad for it in weights], 1 - self.momentum)
-        shapes = tuple((len(it), it.numel() // len(it)) for it in weights)
-        counts = [it.numel() for it in weights]
+        torch._foreach_lerp_(momenta, [weight.grad for weight in weights], 1 - self.momentum)
+        shapes = tuple((len(weight), weight.numel() // len(weight)) for weight in weights)
+        counts = [weight.numel() for weight in weights]
         counts.append(sum(counts) % 2)  # The sum below needs an even length.
         flat = weights[0].new_zeros(sum(counts), dtype=self.dtype)
         parts = flat.split(counts)
         for shape, numbers in _own_by_shape(shapes).items():
-            ahead = [weights[it].grad.lerp(momenta[it], self.momentum) for it in numbers]
+            ahead = [
+                weights[number].grad.lerp(momenta[number], self.momentum) for number in numbers
+            ]
             # Filters are kept channels last, and the order of the columns does not matter.
-            stack = torch.stack([it.movedim(1, -1).reshape(shape) for it in ahead])
+            stack = torch.stack([move.movedim(1, -1).reshape(shape) for move in ahead])
             done = orthogonalised(stack.to(self.dtype)) * (_SIZE_OF_UPDATE * math.sqrt(max(shape)))
-            torch._foreach_copy_([parts[it].view(shape) for it in numbers], done.unbind())
+            torch._foreach_copy_([parts[number].view(shape) for number in numbers], done.unbind())
         if world_size() > 1:
             # All but one rank add zeros, so a sum of the bits is exact. A gather would have to pad
             # each rank's part to the largest matrix.

@@ -63,7 +63,7 @@ class Network(nn.Module):
         held = held_in_eval_mode(self.backbone) if behaviour.inspects_backbone else []
         self.backbone.train()
         self.sizes_by_stage = sizes_by_stage(config.views, patch_side(self.backbone))
-        sizes, name = [size for it in self.sizes_by_stage for size in it], blueprint.spec.name
+        sizes, name = [size for stage in self.sizes_by_stage for size in stage], blueprint.spec.name
         channels = blueprint.spec.pixels.channels
         self.width = width = feature_width(self.backbone, name, sizes, channels)
         self.method = _method(config, width, behaviour)
@@ -214,7 +214,7 @@ def _method(config: Config, feature_dim: int, behaviour: Behaviour) -> Method:
     if config.views.small_crops and not method.takes_small_crops:
         raise UserError(f"{name} takes two views. Set views.small_crops=0.")
     if config.optim.freeze_backbone_epochs and not any(
-        it.requires_grad for it in method.parameters()
+        weight.requires_grad for weight in method.parameters()
     ):
         raise UserError(
             f"{name} has no head, so nothing would train while the backbone is frozen. "

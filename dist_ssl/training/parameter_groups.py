@@ -19,7 +19,9 @@ def blocks_of_version_1(backbone: nn.Module) -> list[list[nn.Parameter]]:
     """
     parameters = dict(backbone.named_parameters())
     blocks = {name: it[1] for name in parameters if (it := re.match(r"(.*?\b\d+|[^.]+)\.", name))}
-    with_weights = list(dict.fromkeys(blocks[it] for it in blocks if parameters[it].dim() > 1))
+    with_weights = list(
+        dict.fromkeys(blocks[name] for name in blocks if parameters[name].dim() > 1)
+    )
     members: list[list[nn.Parameter]] = [[] for _ in with_weights or [None]]
     number = 0
     for name, parameter in parameters.items():
@@ -35,9 +37,13 @@ def typical_weight(backbone: nn.Module) -> float:
     AdamW moves each weight by about the learning rate, whatever its size. Three digits are kept, so
     that the order of a sum on another machine does not show.
     """
-    weights = (it.detach() for it in backbone.parameters() if it.dim() > 1 and not it.is_meta)
-    sizes = [float(it.cpu().double().square().mean().sqrt()) for it in weights]
-    return float(f"{statistics.median([it for it in sizes if it > 0] or [1]):.3g}")
+    weights = (
+        weight.detach()
+        for weight in backbone.parameters()
+        if weight.dim() > 1 and not weight.is_meta
+    )
+    sizes = [float(weight.cpu().double().square().mean().sqrt()) for weight in weights]
+    return float(f"{statistics.median([size for size in sizes if size > 0] or [1]):.3g}")
 
 
 def build_optimizer(
@@ -53,7 +59,7 @@ def build_optimizer(
         for depth, block in enumerate(reversed(blocks))
         for parameter in block
     ]
-    places += [(name.partition(".")[0], 1.0, it) for name, it in method.named_parameters()]
+    places += [(name.partition(".")[0], 1.0, weight) for name, weight in method.named_parameters()]
     members = defaultdict(list)
     for head, scale, parameter in places:
         if parameter.requires_grad:

@@ -46,10 +46,12 @@ class Snapshot:
     diverged_at: int
 
     def check_finite(self) -> None:
-        tensors = (it for file in self.tensors.values() for it in file.values())
-        floats = (it for it in tensors if it.is_floating_point() and it.numel())
+        tensors = (tensor for file in self.tensors.values() for tensor in file.values())
+        floats = (tensor for tensor in tensors if tensor.is_floating_point() and tensor.numel())
         # Unlike isfinite, this needs no second tensor of the same size.
-        if self.diverged_at or not all(torch.stack(it.aminmax()).isfinite().all() for it in floats):
+        if self.diverged_at or not all(
+            torch.stack(tensor.aminmax()).isfinite().all() for tensor in floats
+        ):
             raise Diverged(self.diverged_at or self.step)
 
 
@@ -158,7 +160,7 @@ class State:
             say(f"The optimizer is now {self.config.optim.name}, and starts with no momentum.")
             return
         saved = checkpoint.mapped(checkpoints.OPTIMIZER)
-        self._make_moments({name: it.dtype for name, it in saved.items()})
+        self._make_moments({name: moment.dtype for name, moment in saved.items()})
         for name, moment in self._moments().items():
             moment.copy_(saved[name])
 
@@ -166,7 +168,7 @@ class State:
         """Give every rank the first one's, a tensor at a time. A collective."""
         if world.size == 1:
             return
-        types = {name: it.dtype for name, it in self._moments().items()}
+        types = {name: moment.dtype for name, moment in self._moments().items()}
         self.step, self.bad_samples, self.weight_size, types = world.on_first(
             lambda: (self.step, self.bad_samples, self.weight_size, types)
         )

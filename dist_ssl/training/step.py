@@ -132,7 +132,9 @@ class Step:
     def _update(self, loss: Tensor, numbers: Numbers) -> Tensor:
         """Return the gradient's norm before clipping."""
         state, weights = self.state, self.gradients.reducer.weights
-        grad_norm = nn.utils.get_total_norm([it.grad for it in weights if it.grad is not None])
+        grad_norm = nn.utils.get_total_norm(
+            [weight.grad for weight in weights if weight.grad is not None]
+        )
         if most := state.config.optim.clip_grad_norm:
             nn.utils.clip_grads_with_norm_(weights, most, grad_norm)
         rates, weight_decay, ema_weight = numbers.of_update(self.hardware.dtype)
