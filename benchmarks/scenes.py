@@ -27,9 +27,9 @@ from dist_ssl.data.catalogue.pack import pack
 from dist_ssl.data.loading.loader import Plan
 from dist_ssl.data.loading.opening import Demand, Node, open_loader
 from dist_ssl.data.loading.order import Order
+from dist_ssl.data.loading.pixel_survey import find_pixels
 from dist_ssl.data.views.geometry import RandomCrops
 from dist_ssl.distributed.processes.ranks import Ranks
-from dist_ssl.job.pixels import find_pixels
 
 _SIDE, _TILE, _VIEW, _BATCH = 100_000, 256, 224, 64
 # The side of the scene whose stored tiles a large one repeats, so that it fits a disk.

@@ -11,6 +11,7 @@ from dist_ssl.config.schema import Config
 from dist_ssl.console import say
 from dist_ssl.data.catalogue.dataset import Dataset
 from dist_ssl.data.loading.order import Order
+from dist_ssl.data.loading.pixel_survey import find_pixels
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
@@ -18,7 +19,6 @@ from dist_ssl.job.classes import Survey, survey_classes
 from dist_ssl.job.fitting import Fit, fit_chunks
 from dist_ssl.job.frozen_teacher import open_teacher
 from dist_ssl.job.origin import Origin
-from dist_ssl.job.pixels import find_pixels
 from dist_ssl.models.backbones import BackboneSpec
 from dist_ssl.models.initial import PixelStatistics, initial_weights, resumed_spec
 from dist_ssl.models.initial_text import initial_text

@@ -4,7 +4,7 @@ from dist_ssl.config.schema import Config
 from dist_ssl.console import say
 from dist_ssl.data.catalogue.dataset import Dataset
 from dist_ssl.data.loading.order import Order
-from dist_ssl.job.pixels import find_pixels
+from dist_ssl.data.loading.pixel_survey import find_pixels
 from dist_ssl.models.backbones import BackboneSpec
 from dist_ssl.models.initial import initial_weights
 from dist_ssl.models.pixels_in_words import describe

@@ -17,8 +17,8 @@ from dist_ssl import UserError, load_backbone
 from dist_ssl.config.loading import load_config
 from dist_ssl.data.loading.order import Order
 from dist_ssl.data.loading.own_data import OwnData
+from dist_ssl.data.loading.pixel_survey import find_pixels
 from dist_ssl.data.loading.sampling import spread_indices, spread_shards
-from dist_ssl.job.pixels import find_pixels
 from tests.rigs.jobs import Job
 from tests.rigs.pixels import scenes
 from tests.rigs.runs import TINY
