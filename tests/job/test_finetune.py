@@ -143,9 +143,10 @@ def test_a_classifier(tmp_path, labelled, classifier, on_three_ranks):
 
 
 def test_the_head_starts_as_the_probe(tmp_path, photos, test_photos):
-    probe = dist_ssl.evaluate(TEACHER, {"eval.train": photos, "eval.test": test_photos})
+    start = shutil.copytree(TEACHER, tmp_path / "start")  # `eval` leaves its scores in a run.
+    probe = dist_ssl.evaluate(start, {"eval.train": photos, "eval.test": test_photos})
     data = {"data.train": photos, "eval.test": test_photos, "train.steps": 1}
-    run = finetune(tmp_path, tmp_path, **data, **{"model.backbone": TEACHER})
+    run = finetune(tmp_path / "run", tmp_path, **data, **{"model.backbone": start})
     assert scored(run)[0]["head_top1"] == pytest.approx(probe["linear_top1"])
 
 
