@@ -16,14 +16,7 @@ from datetime import timedelta
 from typing import IO, Any, TypeVar, cast
 
 from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    MofNCompleteColumn,
-    Progress,
-    TextColumn,
-    TimeElapsedColumn,
-    TimeRemainingColumn,
-)
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
 from dist_ssl.redaction import redact
 
@@ -103,6 +96,13 @@ def show(text: str) -> None:
                 raise
 
 
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    """Such as `1 shard` or `3,000 shards`. `plural` is for a noun that does not just add an s."""
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {plural or noun + 's'}"
+
+
 def count_bytes(size: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if size < 1000:
@@ -178,23 +178,26 @@ def still_working(label: str) -> AbstractContextManager[None]:
     return _breaking_silences(lambda: f"{label}: {duration(time.monotonic() - started)} so far")
 
 
-def tracked(label: str, items: Sequence[T]) -> Iterator[T]:
-    with progress(label, len(items)) as advance:
+def tracked(label: str, items: Sequence[T], *, unit: str = "images") -> Iterator[T]:
+    with progress(label, len(items), unit=unit) as advance:
         for item in items:
             yield item
             advance()
 
 
 @contextmanager
-def progress(label: str, total: int, *, done: int = 0) -> Iterator[Callable[..., None]]:
+def progress(
+    label: str, total: int, *, unit: str = "images", done: int = 0
+) -> Iterator[Callable[..., None]]:
     """Yield `advance(count=1, note=None)`. A job log gets the count whenever it falls silent.
 
-    After a count that `is_typical=False`, the bar's estimate of the time left starts afresh.
+    `unit` is what is counted, in the plural. After a count that `is_typical=False`, the bar's
+    estimate of the time left starts afresh.
     """
     shown = shows_bar()
     cell = LiveOutput() if shown and in_notebook() else None
     bar = _open_bars[0] if _open_bars and not cell else _new_bar(as_text=bool(cell))
-    task = bar.add_task(label, total=total, completed=done, note="")
+    task = bar.add_task(label, total=total, completed=done, unit=unit, note="")
     started = last_shown = time.monotonic()
 
     def advance(count: int = 1, note: str | None = None, *, is_typical: bool = True) -> None:
@@ -203,7 +206,7 @@ def progress(label: str, total: int, *, done: int = 0) -> Iterator[Callable[...,
         if shown:
             if not is_typical:
                 bar.reset(task, start=False, completed=done)
-                own = next(each for each in bar.tasks if each.id == task)
+                own = next(candidate for candidate in bar.tasks if candidate.id == task)
                 own.start_time = started
             bar.update(task, completed=done)
             if note:
@@ -214,7 +217,7 @@ def progress(label: str, total: int, *, done: int = 0) -> Iterator[Callable[...,
 
     def line() -> str | None:
         taken = duration(time.monotonic() - started)
-        return None if shown else f"{label}: {done:,}/{total:,}, {taken} so far"
+        return None if shown else f"{label}: {done:,}/{total:,} {unit}, {taken} so far"
 
     with ExitStack() as stack:
         stack.enter_context(_breaking_silences(line))
@@ -235,7 +238,7 @@ def _new_bar(*, as_text: bool) -> Progress:
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=20),
-        MofNCompleteColumn(),
+        TextColumn("{task.completed:,}/{task.total:,} {task.fields[unit]}", markup=False),
         TimeElapsedColumn(),
         TimeRemainingColumn(),
         TextColumn("{task.fields[note]}", markup=False),

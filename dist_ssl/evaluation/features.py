@@ -85,7 +85,7 @@ def read_batches(
             label_field=config.eval.label_field,
             wrap=wrap,
         ) as loader,
-        progress(label, len(own)) as advance,
+        progress(label, len(own), unit="batches") as advance,
     ):
         for turn in range(max(world.gather(len(own)))):
             if turn >= len(own):

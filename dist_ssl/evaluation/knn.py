@@ -64,7 +64,7 @@ def knn_accuracy(
         padded = torch.cat([own, own.new_zeros(size - len(own), *own.shape[1:])])
         return shares.gather(padded.to(world.device))
 
-    for first in tracked("kNN", range(0, longest, size)):
+    for first in tracked("kNN", range(0, longest, size), unit="batches"):
         world.vote()
         rows = slice(first, first + size)
         barred = None

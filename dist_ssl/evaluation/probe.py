@@ -76,7 +76,7 @@ class Probe:
         per_epoch = math.ceil(len(rows) / _BATCH)
         epochs = max(self.epochs, math.ceil(_LEAST_STEPS / per_epoch))
         generator = torch.Generator().manual_seed(0)
-        for epoch in tracked("Linear probe", range(epochs)):
+        for epoch in tracked("Linear probe", range(epochs), unit="epochs"):
             shuffled = rows[torch.randperm(len(rows), generator=generator)]
             for number, batch in enumerate(shuffled.tensor_split(per_epoch)):
                 inputs = self._inputs(self.features.index_select(0, batch))

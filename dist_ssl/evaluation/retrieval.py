@@ -124,7 +124,7 @@ def _nearest_rows(queries: Tensor, rows: Tensor, world: World) -> tuple[np.ndarr
     row_counts, query_counts = world.gather(len(rows)), world.gather(len(queries))
     first_row, first_query = (sum(counts[: world.rank]) for counts in (row_counts, query_counts))
     size, most, found = max(1, _QUERIES_AT_ONCE // world.size), max(_RANKS), []
-    for first in tracked("Retrieval", range(0, max(query_counts), size)):
+    for first in tracked("Retrieval", range(0, max(query_counts), size), unit="batches"):
         world.vote()
         asked = world.gather(queries[first : first + size].numpy())
         joined = torch.from_numpy(np.concatenate(asked)).to(world.device)

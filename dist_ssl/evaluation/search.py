@@ -152,7 +152,7 @@ def near_duplicates(folder: EmbeddingFolder, least_cosine: float) -> Iterator[Du
     """
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     rows = folder.count_rows()
-    with progress("Comparing pairs", rows * (rows + 1) // 2) as advance:
+    with progress("Comparing", rows * (rows + 1) // 2, unit="pairs") as advance:
         for block in _blocks(_parts(folder.tables())):
             queries = unit_rows(block.vectors.to(device))
             # Equal vectors can round to a cosine just below 1.

@@ -15,6 +15,11 @@ NAME = "metrics.jsonl"
 Row = dict[str, Any]
 
 
+def is_training_row(row: Row) -> bool:
+    """A row holds either the numbers of a training step or the scores of an evaluation."""
+    return "loss" in row
+
+
 def _rows_and_ends(run_dir: Folder) -> Iterator[tuple[Row, int]]:
     """Stops at a line that a kill has cut."""
     lines = io.BytesIO(open_store(run_dir).get(NAME) or b"")

@@ -71,7 +71,7 @@ from dist_ssl.storage.disk import Disk
 
 console._SECONDS_BETWEEN_BARS = 1e-9
 reporter = Reporter(Disk(Path()), load_config({tiny!r}, []), 3, None, "id")
-with console.progress("Training", 3) as advance:
+with console.progress("Training", 3, unit="steps") as advance:
     for step in (1, 2, 3):
         advance(1, "a note")
         reporter.log({{"step": step, "loss": 10 - step}})
@@ -92,7 +92,7 @@ def test_a_notebook_gets_one_bar_and_one_set_of_curves_redrawn_in_place(tmp_path
     notebook = nbformat.v4.new_notebook(cells=[cell])
     Watching(notebook, resources={"metadata": {"path": tmp_path}}).execute()
     bar, curves = notebook.cells[0].outputs
-    assert any("2/3" in it and "a note" in it for it in drawn)
+    assert any("2/3 steps" in text and "a note" in text for text in drawn)
     assert bar.data == {"text/plain": ""} and "loss <b>7</b>" in curves.data["text/html"]
 
 
@@ -104,13 +104,22 @@ def test_silent_work_is_heard_of_by_its_innermost_name(monkeypatch, capsys):
         heard.append(capsys.readouterr().err)
         return words in "".join(heard)
 
-    with console.progress("Training", 1200, done=7):
-        wait_until(lambda: hears("Training: 7/1,200, 0:00:0"), 10)
+    with console.progress("Training", 1200, unit="steps", done=7):
+        wait_until(lambda: hears("Training: 7/1,200 steps, 0:00:0"), 10)
         with console.still_working("Compiling"):
             wait_until(lambda: hears("Compiling: 0:00:0"), 10)
             heard.clear()
             wait_until(lambda: hears("Compiling"), 10)
             assert not hears("Training")
+
+
+def test_a_count_has_its_noun_in_the_right_number():
+    assert [console.counted(count, "shard") for count in (0, 1, 3000)] == [
+        "0 shards",
+        "1 shard",
+        "3,000 shards",
+    ]
+    assert console.counted(2, "class", "classes") == "2 classes"
 
 
 def test_work_within_work_shares_the_terminals_bar(monkeypatch):
