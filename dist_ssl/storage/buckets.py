@@ -44,7 +44,11 @@ class Bucket(Service):
         else:
             found = self.system.ls(folder, detail=True)
         scheme = folder.partition("://")[0]
-        return [Entry.of(f"{scheme}://{it['name']}", it) for it in found if it["name"][-1] != "/"]
+        return [
+            Entry.of(f"{scheme}://{fields['name']}", fields)
+            for fields in found
+            if fields["name"][-1] != "/"
+        ]
 
     def read_part(self, url: str, start: int, stop: int | None) -> bytes:
         return self.wait_for(lambda: self.system._cat_file(url, start=start, end=stop))

@@ -82,12 +82,16 @@ def classify(error: BaseException) -> FileFault | Expired | Passing:
     if isinstance(error, OSError) and error.errno in _NOT_THERE:
         return Absent(f"cannot be opened ({error.strerror})")
     refused = status in (400, 401, 403) or isinstance(error, PermissionError)
-    about_credentials = any(type(it).__module__.startswith("botocore") for it in chain) or refused
-    if about_credentials and any(_EXPIRY.search(f"{it} {getattr(it, 'body', '')}") for it in chain):
+    about_credentials = (
+        any(type(cause).__module__.startswith("botocore") for cause in chain) or refused
+    )
+    if about_credentials and any(
+        _EXPIRY.search(f"{cause} {getattr(cause, 'body', '')}") for cause in chain
+    ):
         return Expired(detail)
     if refused or _CREDENTIAL_ERRORS.fullmatch(type(error).__name__):
         return Forbidden(f"{Forbidden.WORDS} ({detail})")
-    if any(isinstance(it, TimeoutError) or "Timeout" in type(it).__name__ for it in chain):
+    if any(isinstance(cause, TimeoutError) or "Timeout" in type(cause).__name__ for cause in chain):
         return Stalled("the server stalled")
     return Passing(detail if status else f"{type(error).__name__} {said}")
 
@@ -106,4 +110,6 @@ def _status(error: BaseException) -> int | None:
     status = getattr(error, "status", None) or getattr(error, "code", None)
     if isinstance(status, int):
         return status
-    return next((it for words, it in _STATUS_WORDS.items() if str(error).startswith(words)), None)
+    return next(
+        (code for words, code in _STATUS_WORDS.items() if str(error).startswith(words)), None
+    )

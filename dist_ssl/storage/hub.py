@@ -72,7 +72,7 @@ class Hub(Service):
             with self._web.request(page) as response:
                 items = json.load(self._web.body(response))
                 page = str(response.links["next"]["url"]) if "next" in response.links else None
-            entries += [Entry.of(f"{place.root}/{it['path']}", it) for it in items]
+            entries += [Entry.of(f"{place.root}/{item['path']}", item) for item in items]
         return entries
 
     def open(self, url: str) -> AbstractContextManager[Stream]:

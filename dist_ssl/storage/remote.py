@@ -133,12 +133,12 @@ class Storage:
         """The files that match a URL, sorted. `strict` refuses a sub-folder that is forbidden."""
         bare = without_query(pattern)
         parts = bare.split("/")
-        depth = next((n for n, it in enumerate(parts) if glob.has_magic(it)), len(parts) - 1)
+        depth = next((n for n, part in enumerate(parts) if glob.has_magic(part)), len(parts) - 1)
         if depth < 3:
             raise UserError(f"{pattern}: a host or bucket must be named in full.")
         matches = re.compile(glob_translate(bare)).match
         found = self._walk("/".join(parts[:depth]), parts[depth:], strict=strict, top=True)
-        return sorted({it + pattern[len(bare) :] for it in found if matches(it)})
+        return sorted({url + pattern[len(bare) :] for url in found if matches(url)})
 
     def _walk(self, folder: str, parts: list[str], *, strict: bool, top: bool) -> Iterator[str]:
         """fsspec's own walk passes over the folders that it fails to list."""
@@ -226,7 +226,9 @@ class Storage:
             if not (service := self._services.get(_scheme(url))):
                 # Weak, so that connections close as soon as this storage is dropped.
                 owner = weakref.proxy(self)
-                service = _kind_of(url)(self.settings.stall_seconds, lambda it: owner.beat(it))
+                service = _kind_of(url)(
+                    self.settings.stall_seconds, lambda grace: owner.beat(grace)
+                )
                 self._services[_scheme(url)] = service
             return service
 

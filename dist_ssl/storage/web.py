@@ -40,7 +40,7 @@ class Web(Service):
     def entries(self, folder: str, *, deep: bool) -> list[Entry]:
         """The links on the folder's page."""
         links = self.wait_for(lambda: self._system._ls(f"{folder}/"))
-        return [Entry.of(it["name"], it) for it in links]
+        return [Entry.of(link["name"], link) for link in links]
 
     @contextmanager
     def open(self, url: str) -> Iterator[Stream]:

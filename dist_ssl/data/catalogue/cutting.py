@@ -53,7 +53,7 @@ def cut(
         _refuse_uncut_scenes(images, found)
         cuts = _numbered(_entries(len(images.files), found, is_remote=is_remote), tiling)
         # A file's date does not change when it is made readable.
-        if not any(each.is_unreadable for each in found.values()):
+        if not any(surveyed.is_unreadable for surveyed in found.values()):
             user_cache.remember(_to_bytes(cuts), *key)
     if not len(cuts.cells):
         raise UserError(
@@ -82,8 +82,8 @@ def _refuse_uncut_scenes(images: ImageFolder, found: dict[int, FileSurvey]) -> N
 def _entries(count: int, found: dict[int, FileSurvey], *, is_remote: bool) -> list[_Entry]:
     """In the order of their first files."""
     series: dict[tuple, list[int]] = defaultdict(list)
-    for row, each in found.items():
-        if (header := each.header) and header.series and header.is_slice:
+    for row, surveyed in found.items():
+        if (header := surveyed.header) and header.series and header.is_slice:
             # A scout, or a second direction of slices, is a volume of its own.
             direction = tuple(round(cosine, 2) for cosine in header.axes)
             series[header.series, header.size, direction].append(row)
@@ -96,10 +96,10 @@ def _entries(count: int, found: dict[int, FileSurvey], *, is_remote: bool) -> li
             entries[rows[0]] = of_stack(Kind.SERIES, stack, first.group), ordered, None
             taken.update(rows)
     for row in set(range(count)) - taken:
-        each = found.get(row, FileSurvey())
+        surveyed = found.get(row, FileSurvey())
         # Only pieces are read from a server, so there a whole image is one too.
         whole = Raster(Kind.IMAGE, (0, 0), group=row) if is_remote else None
-        entries[row] = each.raster or whole, [row], each.blank
+        entries[row] = surveyed.raster or whole, [row], surveyed.blank
     return [entries[row] for row in sorted(entries)]
 
 

@@ -75,7 +75,10 @@ class Dataset:
     def identity(self) -> str:
         """Of all that is known of the samples without reading them again."""
         return digest_of(
-            [[it.count, it.digest or it.size, it.content, it.skipped] for it in self.shards]
+            [
+                [shard.count, shard.digest or shard.size, shard.content, shard.skipped]
+                for shard in self.shards
+            ]
         )
 
     def record(self) -> dict[str, list[Any]]:
@@ -145,7 +148,7 @@ def check_same_data(
     if len(shards) == len(before) and len(changed) < len(shards) and in_place:
         fault = f"of {setting} has changed since the work began"
         raise shard_error([(now, fault) for now, _ in changed], skipped)
-    samples, samples_before = (sum(it.count or 0 for it in side) for side in (shards, before))
+    samples, samples_before = (sum(shard.count or 0 for shard in side) for side in (shards, before))
     example = f"; {changed[0][0].location} has changed or differs" if changed else ""
     if changed and changed[0][0].selection.captions:
         example += ", in its images or captions"

@@ -211,7 +211,9 @@ class ImageFolder:
     def in_groups(self) -> Self:
         """Each row of several images or else each class as one sample, and each other image."""
         places = (self.files[:, 2] if self.rows is None else self.rows).tolist()
-        rows, starts = grouped([it if it >= 0 else -1 - row for row, it in enumerate(places)])
+        rows, starts = grouped(
+            [place if place >= 0 else -1 - row for row, place in enumerate(places)]
+        )
         paths = Names.of([self.paths[row] for row in rows])
         files = self.files[rows]
         return replace(self, paths=paths, files=files, starts=starts, rows=None, masks=None)

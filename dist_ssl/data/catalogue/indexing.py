@@ -147,10 +147,10 @@ def _list(search: Search) -> tuple[Dataset, list[int]]:
     else:
         found = list(map(look, tars))
     _refuse_unless_skipped(
-        [(it, fault) for (it, _), fault in zip(tars, found, strict=True) if fault], search
+        [(shard, fault) for (shard, _), fault in zip(tars, found, strict=True) if fault], search
     )
-    live = [n for n, it in enumerate(shards) if not it.skipped and it.url not in folders]
-    unread = {n for n, it in enumerate(shards) if it.count is None}
+    live = [n for n, shard in enumerate(shards) if not shard.skipped and shard.url not in folders]
+    unread = {n for n, shard in enumerate(shards) if shard.count is None}
     # One shard's content tells this data set from others with the same counts.
     first = next((n for n in live if shards[n].count != 0), None)
     if first is not None and not shards[first].digest:
@@ -178,11 +178,12 @@ def _restore_lost(shards: list[Shard], before: list[Shard]) -> list[Shard]:
         return shards
     by_location = {shard.location: shard for shard in shards}
     if by_location.keys() <= {shard.url for shard in before}:
-        return [replace(by_location.get(it.url, it), name=it.name) for it in before]
+        return [replace(by_location.get(then.url, then), name=then.name) for then in before]
     by_name = {shard.name: shard for shard in shards}
     if by_name.keys() <= {shard.name for shard in before}:
         return [
-            by_name.get(it.name) or replace(it, url=beside(shards[0].url, it.name)) for it in before
+            by_name.get(then.name) or replace(then, url=beside(shards[0].url, then.name))
+            for then in before
         ]
     return shards
 

@@ -88,15 +88,15 @@ def read(url: str, storage: Storage) -> list[Shard] | None:
         ) from None
     return [
         Shard(
-            _resolve(url, it.path),
+            _resolve(url, entry.path),
             "",
-            it.samples,
-            it.bytes,
-            it.unpacked_bytes,
-            it.digest,
-            selection=OF_FIRST_MANIFESTS if version == 1 else it.selection,
+            entry.samples,
+            entry.bytes,
+            entry.unpacked_bytes,
+            entry.digest,
+            selection=OF_FIRST_MANIFESTS if version == 1 else entry.selection,
         )
-        for it in entries
+        for entry in entries
     ]
 
 
@@ -110,9 +110,11 @@ def _resolve(manifest_url: str, path: str) -> str:
 
 def with_counts(urls: Sequence[str], storage: Storage) -> list[Shard]:
     """Shards of one folder, with whatever the files beside them say."""
-    listed = {without_query(it.url): it for it in read(beside(urls[0], NAME), storage) or []}
+    listed = {
+        without_query(shard.url): shard for shard in read(beside(urls[0], NAME), storage) or []
+    }
     shards = [replace(listed.get(without_query(url), Shard(url)), url=url) for url in urls]
-    other_counts.fill_in([it for it in shards if not it.is_parquet], storage)
+    other_counts.fill_in([shard for shard in shards if not shard.is_parquet], storage)
     return shards
 
 

@@ -53,7 +53,10 @@ def choose(
     several, key_of = _several(images, described)
     if selection.members not in ((), ALL):
         members = (_member(name, key_of) for name in names)
-        named = [it in selection.members or stem_of(it) in selection.members for it in members]
+        named = [
+            member in selection.members or stem_of(member) in selection.members
+            for member in members
+        ]
         if any(named):
             return named, key_of
         # The setting also meets evaluation sets, whose samples may be plain images.
@@ -121,7 +124,9 @@ def _roles(names: Sequence[str], described: Collection[str], key_of: KeyOf) -> l
     recurring = sorted(member for member, count in counts.items() if count > 1)
     numbers = [member for member in recurring if member[:1].isdecimal()]
     # `cat.17.jpg` and `dog.17.jpg` have more numbers than keys; dates and times seldom recur.
-    are_few = len(numbers) <= len(shared) and 2 * sum(counts[it] for it in numbers) > len(names)
+    are_few = len(numbers) <= len(shared) and 2 * sum(counts[member] for member in numbers) > len(
+        names
+    )
     roles = [member for member in recurring if are_few or not member[:1].isdecimal()]
     if len(roles) > 1:
         return roles
@@ -129,8 +134,8 @@ def _roles(names: Sequence[str], described: Collection[str], key_of: KeyOf) -> l
     everywhere = Counter(member for members in by_key.values() for member in members)
     for key, members in shared.items():
         words = [stem_of(member) for member in members]
-        is_usual = any(stem_of(it) and everywhere[it] == len(by_key) for it in members)
-        if all(it.isalpha() or not it for it in words) and (
+        is_usual = any(stem_of(member) and everywhere[member] == len(by_key) for member in members)
+        if all(word.isalpha() or not word for word in words) and (
             is_usual or (key in described and any(words))
         ):
             return sorted(members)
@@ -140,4 +145,6 @@ def _roles(names: Sequence[str], described: Collection[str], key_of: KeyOf) -> l
 def _sole_role(names: Sequence[str]) -> list[str]:
     """Such as `mask.png`, if every image has it."""
     members = {_member(name, first_dot_key) for name in names}
-    return [it for it in members if stem_of(it)] if len(members) == 1 < len(names) else []
+    return (
+        [member for member in members if stem_of(member)] if len(members) == 1 < len(names) else []
+    )

@@ -81,7 +81,9 @@ def list_images(
         f"--label-field is {label_field}, and {source} has no labels in that column."
     )
     selection = Selection.of(settings, groups=False, captions=True)
-    if os.path.isdir(source) and not any(is_shard_name(it, PARQUET) for it in os.listdir(source)):
+    if os.path.isdir(source) and not any(
+        is_shard_name(name, PARQUET) for name in os.listdir(source)
+    ):
         folder = folder_of_images(os.path.abspath(source), selection, label_field, one_split=True)
         if label_field and not folder.label_column:
             raise unused
@@ -94,17 +96,22 @@ def list_images(
     for shard in dataset.shards:
         if shard.url in dataset.folders:
             named = _files(shard.location, dataset.folders[shard.url])
-            images += [it._replace(label=None) if it.class_name else it for it in named]
+            images += [image._replace(label=None) if image.class_name else image for image in named]
         elif not shard.is_parquet:
             raise UserError(f"{shard.location} is a shard already. pack takes a folder or a table.")
         elif not shard.skipped:
             images += _rows(shard, store)
-    names = sorted({it.class_name for it in images if it.class_name and it.label is None})
+    names = sorted(
+        {image.class_name for image in images if image.class_name and image.label is None}
+    )
     numbers: dict[str | None, int] = {name: number for number, name in enumerate(names)}
     images = [
-        it._replace(label=numbers.get(it.class_name)) if it.label is None else it for it in images
+        image._replace(label=numbers.get(image.class_name)) if image.label is None else image
+        for image in images
     ]
-    classes = {it.label: it.class_name or it.label for it in images if it.label is not None}
+    classes = {
+        image.label: image.class_name or image.label for image in images if image.label is not None
+    }
     if label_field and not classes:
         raise unused
     return images, [classes[number] for number in sorted(classes)]
@@ -118,7 +125,7 @@ def shuffled(images: list[Image], *, groups: bool) -> list[list[Image]]:
     else:
         samples = [[image] for image in images]
     order = permutation(len(samples), Purpose.PACK)
-    files = [it.shard.url if isinstance(it, Row) else "" for it, *_ in samples]
+    files = [image.shard.url if isinstance(image, Row) else "" for image, *_ in samples]
     distinct = list(dict.fromkeys(files))
     turns = dict(
         zip(distinct, permutation(len(distinct), Purpose.PACK) // _FILES_AT_ONCE, strict=True)

@@ -62,8 +62,15 @@ def unpack(source: BinaryIO, copy: Part, shard: Shard) -> Table:
             contents, paths = _contents(batch[name])
             paths = batch[path].to_pylist() if path else paths or nothing
             # With several columns, a row need not fill them all.
-            kept = [n for n, it in enumerate(contents) if it is not None or len(images) == 1]
-            if first == 0 and all(it is None for it in contents) and any(paths) and not path:
+            kept = [
+                n for n, content in enumerate(contents) if content is not None or len(images) == 1
+            ]
+            if (
+                first == 0
+                and all(content is None for content in contents)
+                and any(paths)
+                and not path
+            ):
                 raise Unfit(f"has only paths in its column {name}, and no images. {_USE_CSV}")
             if texts:
                 kept = [
@@ -136,7 +143,7 @@ def _mask_column(schema: pa.Schema, selection: Selection) -> str | None:
 
 
 def _image_columns(schema: pa.Schema, shard: Shard, mask: str | None) -> list[str]:
-    found = [it.name for it in schema if _holds_bytes(it.type) and it.name != mask]
+    found = [field.name for field in schema if _holds_bytes(field.type) and field.name != mask]
     if not found:
         raise Unfit(f"has no column of image bytes among {some(schema.names)}. {_USE_CSV}")
     members = shard.selection.members
@@ -157,12 +164,12 @@ def _image_columns(schema: pa.Schema, shard: Shard, mask: str | None) -> list[st
 
 def _holds_bytes(kind: pa.DataType) -> bool:
     if pa.types.is_struct(kind):
-        return any(it.name == "bytes" and it.type in _BINARY for it in kind)
+        return any(field.name == "bytes" and field.type in _BINARY for field in kind)
     return kind in _BINARY
 
 
 def _path_column(schema: pa.Schema) -> str | None:
-    texts = [it.name for it in schema if it.type in _TEXT]
+    texts = [field.name for field in schema if field.type in _TEXT]
     return None if (place := columns.find(texts, columns.PATHS)) is None else texts[place]
 
 
@@ -225,14 +232,16 @@ def _contents(column: pa.Array) -> tuple[list[bytes | None], list[Any]]:
     """Each row's image, and its path if the column has those."""
     if not pa.types.is_struct(column.type):
         return _cells(column), []
-    fields = dict(zip((it.name for it in column.type), column.flatten(), strict=True))
+    fields = dict(zip((field.name for field in column.type), column.flatten(), strict=True))
     has_paths = "path" in fields and fields["path"].type in _TEXT
     return _cells(fields["bytes"]), fields["path"].to_pylist() if has_paths else []
 
 
 def _cells(column: pa.Array) -> list[Any]:
     """Large ones are not copied."""
-    return column.to_pylist() if column.nbytes <= MOST_BYTES else [it.as_buffer() for it in column]
+    return (
+        column.to_pylist() if column.nbytes <= MOST_BYTES else [cell.as_buffer() for cell in column]
+    )
 
 
 def _write(copy: Part, rows: list[tuple[Any, ...]]) -> np.ndarray:

@@ -89,7 +89,9 @@ def shard_error(faults: Sequence[tuple[Shard, str]], skipped: Sequence[str]) -> 
     items = [name if re.fullmatch(r"[\w./-]+", name) else json.dumps(name) for name in names]
     override = f"data.skip_shards=[{','.join(items)}]"
     lines = [f"The shard {shard.location} {fault}." for shard, fault in faults[:20]]
-    forbidden = all(is_url(it.url) and fault.startswith(Forbidden.WORDS) for it, fault in faults)
+    forbidden = all(
+        is_url(shard.url) and fault.startswith(Forbidden.WORDS) for shard, fault in faults
+    )
     mend = "Use credentials that may read it" if forbidden else "Restore it"
     if len(faults) > 20:
         return UserError("\n".join([*lines, f"So it is with {len(faults) - 20:,} more shards."]))

@@ -52,7 +52,10 @@ class Lister:
     def shards(self, sources: Sequence[str]) -> list[Shard]:
         """In listed order, and sorted within a folder or glob. Counts are filled in if given."""
         found = [
-            it for source in sources for one in _expand_braces(source) for it in self._checked(one)
+            item
+            for source in sources
+            for one in _expand_braces(source)
+            for item in self._checked(one)
         ]
         by_folder: dict[str, list[str]] = defaultdict(list)
         for item in found:
@@ -105,7 +108,7 @@ class Lister:
             matches = sorted(glob.glob(location, recursive=True))
         if urls := _shard_files(matches):
             return urls
-        if found := [it for it in matches if is_shard_name(it, tables.EXTENSIONS)]:
+        if found := [match for match in matches if is_shard_name(match, tables.EXTENSIONS)]:
             return [shard for table in found for shard in self._table(table)]
         if files := list(filter(self._takes, matches)):
             return self._named(location, files)
@@ -213,8 +216,8 @@ def _is_folder_of_images(folder: str, table: str, selection: Selection) -> bool:
 
 def _shard_files(names: Sequence[str]) -> list[str]:
     """img2dataset leaves a Parquet file of captions beside each tar."""
-    tars = [it for it in names if is_shard_name(it, TARS)]
-    return tars or [it for it in names if is_shard_name(it, PARQUET)]
+    tars = [name for name in names if is_shard_name(name, TARS)]
+    return tars or [name for name in names if is_shard_name(name, PARQUET)]
 
 
 def _expand_braces(source: str) -> list[str]:

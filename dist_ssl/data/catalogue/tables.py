@@ -124,7 +124,7 @@ def _images(
     named_masks = {row.mask for row in rows if row.mask}
     rows = _one_for_each_file(rows)
     strays = sorted(named_masks.difference(row.mask for row in rows))
-    label_column = next(filter(None, (each.label_column for each in listings.values())), None)
+    label_column = next(filter(None, (listing.label_column for listing in listings.values())), None)
     labels: list[Label | None] = [row.label for row in rows]
     if folders_are_classes and not label_column:
         labels = [class_folder(row.path) for row in rows]
@@ -141,14 +141,16 @@ def _images(
             f"{some(listings[table].path_columns)} start from {os.path.dirname(table)}. Mend or "
             "remove those rows."
         )
-    if text_columns := sorted({name for each in listings.values() for name in each.text_columns}):
+    if text_columns := sorted(
+        {name for listing in listings.values() for name in listing.text_columns}
+    ):
         origin = f"the column {some(text_columns)}"
         images = images.with_captions([row.captions for row in rows], origin)
     elif selection.captions:
         images = images.with_captions_beside(selection.text_field)
     lines: dict[tuple[str, int], int] = {}
     of_rows = [lines.setdefault((row.table, row.line), len(lines)) for row in rows]
-    read_columns = (name for each in listings.values() for name in each.path_columns)
+    read_columns = (name for listing in listings.values() for name in listing.path_columns)
     return replace(
         images,
         rows=np.array(of_rows) if len(lines) < len(rows) else None,
@@ -169,7 +171,9 @@ def _relative(path: str, folder: str, root: str) -> str:
         slashed = path.replace("\\", "/")
         forms = (path, slashed, normalize("NFC", slashed), normalize("NFD", slashed))
         names = [os.fsdecode(form.encode()) for form in forms]
-        path = next((it for it in names if os.path.exists(os.path.join(folder, it))), names[1])
+        path = next(
+            (name for name in names if os.path.exists(os.path.join(folder, name))), names[1]
+        )
     path = os.path.normpath(path if folder == root else os.path.join(folder, path))
     return path.removeprefix(os.path.join(root, ""))
 

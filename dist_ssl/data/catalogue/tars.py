@@ -59,7 +59,7 @@ class Names:
 def grouped(groups: Sequence[Hashable]) -> tuple[np.ndarray, np.ndarray]:
     """The rows, group by group as they first appear, and where each group starts, then the end."""
     numbers: dict[Hashable, int] = {}
-    of_rows = np.array([numbers.setdefault(it, len(numbers)) for it in groups], np.int64)
+    of_rows = np.array([numbers.setdefault(group, len(numbers)) for group in groups], np.int64)
     starts = np.concatenate([[0], np.bincount(of_rows).cumsum()])
     return np.argsort(of_rows, kind="stable"), starts
 

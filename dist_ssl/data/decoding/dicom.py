@@ -192,7 +192,7 @@ def _window(file: Any, frame: int) -> Span | None:
     place = of_frame(file, frame, "FrameVOILUTSequence")
     with suppress(TypeError, ValueError, LookupError):  # Viewers pass over one that is broken.
         centre, width = (
-            float(np.ravel(place.get(it))[0]) for it in ("WindowCenter", "WindowWidth")
+            float(np.ravel(place.get(name))[0]) for name in ("WindowCenter", "WindowWidth")
         )
         if width > 1 and np.isfinite([centre, width]).all():
             return centre - width / 2, centre + width / 2 - 1

@@ -72,7 +72,7 @@ class Scene:
             first = parts[0].keyframe
             levels = find_levels(opened, parts[0]) if len(parts) == 1 else parts[:1]
             self.orientation = first.tags.valueof(tiff.ORIENTATION, 1)
-            sizes = [(each.keyframe.imagewidth, each.keyframe.imagelength) for each in levels]
+            sizes = [(series.keyframe.imagewidth, series.keyframe.imagelength) for series in levels]
             # The upright width and height of each level.
             self.sizes = [upright_size(size, self.orientation) for size in sizes]
             if level < len(levels):
@@ -180,7 +180,7 @@ def _segments_of(parts: list[Any], planes: int) -> tuple[np.ndarray, np.ndarray]
         offsets = np.array(page.dataoffsets) + page.nbytes * np.arange(count)[:, None]
         lengths = np.broadcast_to(page.databytecounts, offsets.shape)
     else:
-        pages = [each for part in parts for each in getattr(part, "pages", None) or [part]]
-        offsets = np.array([each.dataoffsets for each in pages], np.int64)
-        lengths = np.array([each.databytecounts for each in pages], np.int64)
+        pages = [plane for part in parts for plane in getattr(part, "pages", None) or [part]]
+        offsets = np.array([plane.dataoffsets for plane in pages], np.int64)
+        lengths = np.array([plane.databytecounts for plane in pages], np.int64)
     return offsets.reshape(planes, -1), lengths.reshape(planes, -1)

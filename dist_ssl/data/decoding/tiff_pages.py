@@ -39,9 +39,11 @@ def is_one_page(file: Any) -> bool:
 
 def find_series(file: Any) -> tuple[list[Any], str, tuple[int, ...]]:
     """tifffile's series, and the axes and the shape of their stacked arrays."""
-    images = [it for it in file.series if not it.keyframe.is_mask]
-    largest = max(images, key=lambda it: it.keyframe.imagewidth * it.keyframe.imagelength)
-    parts = [it for it in images if it is largest or not _is_preview(it, largest)]
+    images = [series for series in file.series if not series.keyframe.is_mask]
+    largest = max(
+        images, key=lambda series: series.keyframe.imagewidth * series.keyframe.imagelength
+    )
+    parts = [series for series in images if series is largest or not _is_preview(series, largest)]
     axes, shape = largest.axes, largest.shape
     # Given an (H, W, C) array and nothing else, tifffile writes a page for each row.
     if axes == "QYX" and (shape[2] <= _MOST_UNNAMED_PAGES or shape[0] == shape[1]):
@@ -49,7 +51,7 @@ def find_series(file: Any) -> tuple[list[Any], str, tuple[int, ...]]:
     if file.is_ome and any(page is None for page in largest.pages):
         raise BadImage("some of its planes are in other files. Save each image as one file")
     if len(parts) > 1:
-        if file.is_ome or any((it.shape, it.dtype) != (shape, largest.dtype) for it in parts):
+        if file.is_ome or any((part.shape, part.dtype) != (shape, largest.dtype) for part in parts):
             raise _unclear(f"{len(parts)} images")
         axes, shape = "I" + axes, (len(parts), *shape)
     return parts, axes, shape

@@ -80,8 +80,8 @@ def has_classes(dataset: Dataset, settings: Data, label_field: str | None) -> bo
 
 def some_in_shards(dataset: Dataset, settings: Data, label_field: str | None) -> Iterator[Metadata]:
     """Some hundred samples, from many shards if there are many."""
-    each = max(_SAMPLES_AT_ONCE, _SOME_SAMPLES // len(dataset.shards))
-    blocks = _in_shards(dataset, settings, label_field, each)
+    per_shard = max(_SAMPLES_AT_ONCE, _SOME_SAMPLES // len(dataset.shards))
+    blocks = _in_shards(dataset, settings, label_field, per_shard)
     return islice(chain.from_iterable(blocks), _SOME_SAMPLES)
 
 

@@ -77,7 +77,7 @@ def _example_of_photos(dataset: Dataset, order: Order, config: Config) -> str | 
 
     indices = spread_indices(dataset, first_shard(dataset, order), _GLANCE)
     seen = look_at(dataset, indices, config, is_photo)
-    return seen[0].name if seen and all(each.result for each in seen) else None
+    return seen[0].name if seen and all(image.result for image in seen) else None
 
 
 def _sample(dataset: Dataset, config: Config) -> list[_Image]:
@@ -96,7 +96,7 @@ def _sample(dataset: Dataset, config: Config) -> list[_Image]:
 
     indices = spread_indices(dataset, spread_shards(dataset, _IMAGES), _IMAGES)
     found = look_at(dataset, indices, config, look, most_bytes=_MOST_DECODED_BYTES)
-    return [each.result._replace(name=each.name) for each in found]
+    return [image.result._replace(name=image.name) for image in found]
 
 
 def _without_transparency(images: list[_Image], data: Data) -> list[_Image]:

@@ -27,10 +27,13 @@ def check_cache(dataset: Dataset, store: ShardStore, lanes: int) -> str | None:
     cached = [shard for shard in shards if shard.needs_cache and shard.count and not shard.skipped]
     if not cached:
         return None
-    known = [it for it in cached if it.unpacked_size or it.size]
-    known_bytes = sum(it.unpacked_size or it.size or 0 for it in known)
-    per_sample = known_bytes / max(1, sum(it.count or 0 for it in known))
-    sizes = [it.unpacked_size or it.size or int(per_sample * (it.count or 0)) for it in cached]
+    known = [shard for shard in cached if shard.unpacked_size or shard.size]
+    known_bytes = sum(shard.unpacked_size or shard.size or 0 for shard in known)
+    per_sample = known_bytes / max(1, sum(shard.count or 0 for shard in known))
+    sizes = [
+        shard.unpacked_size or shard.size or int(per_sample * (shard.count or 0))
+        for shard in cached
+    ]
     # Even one shard needs room for its compressed form and its table while it arrives.
     need = max(min(2 * lanes * max(sizes), sum(sizes)), 3 * max(sizes))
     if need > (limit := store.cache.limit()):

@@ -87,7 +87,7 @@ class Reader:
         """Write each sample's views into `pixels`, one `(N, S, S, C)` array for each view."""
         cutter = self.cutter
         if isinstance(cutter, RandomCrops):
-            cutter = cutter.resized([it.shape[1] for it in pixels])
+            cutter = cutter.resized([view.shape[1] for view in pixels])
         draws, beat = cutter.draws(seeds), self.store.storage.beat
         metadata, former = [Metadata("")] * len(samples), cutter.pixels.is_former
 
@@ -130,40 +130,43 @@ class Reader:
 
     def _read_own(self, samples: Sequence[Any], seeds: np.ndarray, cut: _Cut) -> None:
         # In evaluation, all samples come with one seed.
-        seeds = mix(seeds, Purpose.VIEW, np.array([it.number for it in samples], np.int64))
-        for place, (it, seed) in enumerate(zip(samples, seeds.tolist(), strict=True)):
-            image, label = get_item(self.items, it, seed)
-            meta = Metadata(str(it.number))
+        seeds = mix(seeds, Purpose.VIEW, np.array([sample.number for sample in samples], np.int64))
+        for place, (sample, seed) in enumerate(zip(samples, seeds.tolist(), strict=True)):
+            image, label = get_item(self.items, sample, seed)
+            meta = Metadata(str(sample.number))
             if self.captions:
                 meta = meta._replace(captions=captions.of_value(label))
             elif self.describe:
-                meta = self._with_label(meta, plain_label(label, it))
-            cut(place, [(meta, partial(open_given, image, it.name), partial(own_mask, label))])
+                meta = self._with_label(meta, plain_label(label, sample))
+            cut(place, [(meta, partial(open_given, image, sample.name), partial(own_mask, label))])
 
     def _read_stored(self, samples: Sequence[Sample], seeds: np.ndarray, cut: _Cut) -> None:
         draws = uniforms(seeds, Purpose.SAMPLE_ORDER, min(2, len(self.cutter.sizes)) or 1).tolist()
         by_shard: dict[str, list[tuple[int, TarSample]]] = defaultdict(list)
         pieces: dict[int, list[Piece]] = {}
-        for place, it in enumerate(samples):
-            if isinstance(it, Piece):
-                pieces[place] = [it]
-            elif isinstance(it, Neighbours):
-                pieces[place] = it.pick(draws[place])
-            elif isinstance(it, TarSample):
-                by_shard[it.shard.url].append((place, it))
-            elif isinstance(it, FileGroup):
-                cut(place, [_file(it.image(row)) for row in pick(range(len(it)), draws[place])])
+        for place, sample in enumerate(samples):
+            if isinstance(sample, Piece):
+                pieces[place] = [sample]
+            elif isinstance(sample, Neighbours):
+                pieces[place] = sample.pick(draws[place])
+            elif isinstance(sample, TarSample):
+                by_shard[sample.shard.url].append((place, sample))
+            elif isinstance(sample, FileGroup):
+                cut(
+                    place,
+                    [_file(sample.image(row)) for row in pick(range(len(sample)), draws[place])],
+                )
             else:
-                cut(place, [_file(it)])
+                cut(place, [_file(sample)])
         self._read_pieces(pieces, cut)
         # Workers begin at different shards, and so share the work of fetching and indexing.
         groups = list(by_shard.values())
         first = os.getpid() % max(1, len(groups))
         for group in groups[first:] + groups[:first]:
             with self.store.reading(group[0][1].shard) as (descriptor, table):
-                for place, it in group:
-                    rows = pick(table.rows(it.row), draws[place])
-                    cut(place, [self._member(it, row, descriptor, table) for row in rows])
+                for place, sample in group:
+                    rows = pick(table.rows(sample.row), draws[place])
+                    cut(place, [self._member(sample, row, descriptor, table) for row in rows])
 
     def _read_pieces(self, pieces: dict[int, list[Piece]], cut: _Cut) -> None:
         """Those on a server are asked for together, since each mostly waits."""
@@ -253,9 +256,11 @@ def pick(rows: range, draws: list[float]) -> Sequence[int]:
     return [rows[place] for place in (first, *others)]
 
 
-def _file(it: FileSample) -> _Image:
-    meta = Metadata(it.key, it.path, it.label, it.class_name, captions=it.captions)
-    return meta, lambda former: Photo(it.read(), former), lambda: _mask(it.read_mask())
+def _file(sample: FileSample) -> _Image:
+    meta = Metadata(
+        sample.key, sample.path, sample.label, sample.class_name, captions=sample.captions
+    )
+    return meta, lambda former: Photo(sample.read(), former), lambda: _mask(sample.read_mask())
 
 
 def _is_ours(fields: Any) -> bool:

@@ -94,7 +94,9 @@ def look_at(
 
     parts = np.split(indices, range(_IMAGES_AT_ONCE, len(indices), _IMAGES_AT_ONCE))
     shards = np.unique(dataset.shard_numbers(indices)).tolist()
-    demand = Demand((Plan(it, it[:, None]) for it in parts), _IMAGES_AT_ONCE, lambda _: shards)
+    demand = Demand(
+        (Plan(part, part[:, None]) for part in parts), _IMAGES_AT_ONCE, lambda _: shards
+    )
     inspector, settings = Inspector(measured, pixels), config.data.model_copy(update={"workers": 0})
     seen: list[Seen[T]] = []
     decoded = 0

@@ -41,7 +41,7 @@ class StoredFeatures:
         self.folder, self.parts = folder / key, parts
         self._key, self._width, self._dtype = key, width, dtype
         self._row_bytes = width * dtype.itemsize
-        self._starts = np.array([it.start for it in parts])
+        self._starts = np.array([part.start for part in parts])
 
     def size(self, number: int) -> int:
         return len(self.parts[number]) * self._row_bytes

@@ -163,8 +163,8 @@ class Normalise:
         self.dtype, self.format, self._stored = dtype, pixels, getattr(torch, pixels.dtype)
         lows, highs = np.array(pixels.ranges).T
         self.mean, self.std, self._low, self._span = (
-            torch.tensor(it, dtype=dtype).view(-1, 1, 1).to(device)
-            for it in (mean, std, lows, highs - lows)
+            torch.tensor(values, dtype=dtype).view(-1, 1, 1).to(device)
+            for values in (mean, std, lows, highs - lows)
         )
 
     def unit(self, pixels: Tensor) -> Tensor:

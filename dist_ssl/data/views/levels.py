@@ -96,8 +96,8 @@ def moments(sample: np.ndarray, ranges: tuple[Range, ...]) -> tuple[tuple[float,
     ]
     # Rounded, so that the last bits of a machine's sums decide nothing.
     return (
-        tuple(round(float(it.mean()), 5) for it in units),
-        tuple(round(max(float(it.std()), _LEAST_DEVIATION), 5) for it in units),
+        tuple(round(float(channel.mean()), 5) for channel in units),
+        tuple(round(max(float(channel.std()), _LEAST_DEVIATION), 5) for channel in units),
     )
 
 
