@@ -180,8 +180,9 @@ def _leave(world: World, own_groups: list[Any], borrowed: bool) -> None:
     with suppress(RuntimeError):
         in_step = not any(world.gather(world.has_stray_work))
         world.link = None
-        for group in (own_groups if borrowed else [None]) * in_step:
-            dist.destroy_process_group(group)
+        if in_step:
+            for group in own_groups if borrowed else [None]:
+                dist.destroy_process_group(group)
 
 
 def _abort_collectives(*nccl_groups: Any) -> None:

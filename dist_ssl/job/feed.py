@@ -65,9 +65,10 @@ class Feed:
         ready_at: list[float] = []
 
         def check() -> None:
-            if not future.done():
+            if future.done():
+                ready_at.append(time.monotonic())
+            else:
                 self._loader.check_alive(self._world.timeout.total_seconds())
-            ready_at.extend([time.monotonic()] * future.done())
 
         batch = self._world.wait_for(future, check=check)
         self.seconds_waited += ready_at[0] - started

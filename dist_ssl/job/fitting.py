@@ -65,8 +65,9 @@ def fit_chunks(state: State, schedule: Schedule, hardware: Hardware, world: Worl
 
 
 def _advice(size: int, matters: bool) -> str:
-    caveat = " With batch norm, the chunk size is part of the recipe: keep it in runs to compare."
-    return (
+    advice = (
         f"Run the same command with train.chunk_size={size}: the run resumes, with the same batch "
-        f"and all its negatives.{caveat * matters}"
+        "and all its negatives."
     )
+    caveat = " With batch norm, the chunk size is part of the recipe: keep it in runs to compare."
+    return advice + caveat if matters else advice

@@ -113,7 +113,8 @@ class Outputs:
 
     def reached(self, step: int, *, has_row: bool) -> None:
         self._step = step
-        self._rows_owed += has_row
+        if has_row:
+            self._rows_owed += 1
         if self._owner:
             self._owner.note(step=step, stepped=time.time())
 
@@ -125,7 +126,8 @@ class Outputs:
         try:
             self.store.check_lease()
             self._reporter.log(row)
-            self._rows_owed -= "loss" in row
+            if "loss" in row:
+                self._rows_owed -= 1
             self.store.check()
         except Failure as fault:
             self.ranks.faults.append(fault)

@@ -92,7 +92,8 @@ def _normal_and_weights(like: Tensor) -> tuple[Tensor, Tensor]:
     """At each frequency: the normal's characteristic function, and what an error there counts."""
     frequencies = _frequencies(like)
     normal = (-frequencies.square() / 2).exp()
-    return normal, normal * _SPACING * (1 + (frequencies < frequencies[-1]))
+    # The trapezoid rule over both signs, in which the last frequency counts half.
+    return normal, normal * _SPACING * torch.where(frequencies < frequencies[-1], 2, 1)
 
 
 class LeJEPA(Method):

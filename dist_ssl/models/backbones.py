@@ -179,10 +179,10 @@ def timm_model(spec: BackboneSpec, *, several_sizes: bool = False, pretrained: b
     name = check_timm_name(spec.name)
     common = {"num_classes": 0, "in_chans": spec.pixels.channels}
     # Only by trying can one learn whether a timm model takes these.
-    sizings: list[dict[str, Any]] = [
-        {"img_size": spec.size, "dynamic_img_size": True}
-    ] * several_sizes
-    for sizing in [*sizings, {"img_size": spec.size}]:
+    sizings: list[dict[str, Any]] = [{"img_size": spec.size}]
+    if several_sizes:
+        sizings.insert(0, {"img_size": spec.size, "dynamic_img_size": True})
+    for sizing in sizings:
         try:
             return timm.create_model(name, pretrained, **{**common, **sizing, **spec.args})
         except TypeError as error:

@@ -132,7 +132,7 @@ def _of_transformers(config: dict[str, Any]) -> BackboneSpec | None:
     if kind in dual_encoders.KINDS:
         return dual_encoders.backbone_spec(config)
     if kind in ("dinov2", "dinov2_with_registers"):
-        width, registers = config["hidden_size"], "_reg4" * (kind != "dinov2")
+        width, registers = config["hidden_size"], "" if kind == "dinov2" else "_reg4"
         # The number of heads shows in no tensor's shape.
         if width in _DINOV2_WIDTHS and config["num_attention_heads"] * 64 == width:
             name = f"timm/vit_{_DINOV2_WIDTHS[width]}_patch14{registers}_dinov2"

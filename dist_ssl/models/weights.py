@@ -164,7 +164,7 @@ class Weights:
         }
         if any(problems.values()):
             lines = [
-                f"{len(keys)} {kind} ({', '.join(keys[:3])}{', ...' * (len(keys) > 3)})"
+                f"{len(keys)} {kind} ({', '.join(keys[:3])}{', ...' if len(keys) > 3 else ''})"
                 for kind, keys in problems.items()
                 if keys
             ]

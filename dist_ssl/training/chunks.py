@@ -18,7 +18,8 @@ class Chunks:
     def __init__(self, shares: Shares, count: int, views: int, *, apart: bool) -> None:
         self.shares, self.count = shares, count
         positions = np.arange(shares.total)
-        numbers = np.stack([chunk_of(positions, view * apart, count) for view in range(views)])
+        groupings = range(views) if apart else [0] * views
+        numbers = np.stack([chunk_of(positions, view, count) for view in groupings])
         first_cells = np.repeat(np.arange(len(shares.counts)) * count, shares.counts)
         cells = len(shares.counts) * count
         of_all = np.stack(

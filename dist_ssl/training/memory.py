@@ -57,7 +57,9 @@ def _rehearse(state: State, real: Chunks, schedule: Schedule, hardware: Hardware
     length, share = max(2, real.length), max(2, *real.shares.counts)
     trained = sum(weight.nbytes for weight in network.parameters() if weight.requires_grad)
     # The optimizer's moments, if they are not there yet, and DDP's buckets.
-    copies = 2 * (not state.optimizer.state) + (len(real.shares.counts) > 1)
+    copies = 0 if state.optimizer.state else 2
+    if len(real.shares.counts) > 1:
+        copies += 1
     ballast = torch.empty(copies * trained, dtype=torch.uint8, device=hardware.device)
     clock = schedule.clock(state.step, Shares((share,), 0))
     numbers = stage_numbers(state, schedule, clock, Fixed(hardware.device), hardware)

@@ -58,8 +58,11 @@ class Step:
         followers = list(network.method.followers)
         if network.teacher is not None:
             followers.append((network.teacher, network.backbone))
-        self._followers: list[Tensor] = [it for pair in followers for it in pair[0].parameters()]
-        self._leaders: list[Tensor] = [it for pair in followers for it in pair[1].parameters()]
+        self._followers: list[Tensor] = []
+        self._leaders: list[Tensor] = []
+        for follower, leader in followers:
+            self._followers += follower.parameters()
+            self._leaders += leader.parameters()
 
     @property
     def form_of_next(self) -> tuple[bool, int]:
