@@ -17,7 +17,7 @@ from dist_ssl.data.catalogue.pack import pack
 from dist_ssl.data.loading.order import Order
 from dist_ssl.data.loading.pixel_survey import find_pixels
 from dist_ssl.distributed.world import World
-from dist_ssl.evaluation.outcome import check_training
+from dist_ssl.evaluation.data_check import check_training
 from dist_ssl.models.backbones import BackboneSpec
 
 _MOST_SECONDS = 2

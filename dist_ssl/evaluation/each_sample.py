@@ -23,6 +23,7 @@ from dist_ssl.data.catalogue.shards import Shard
 from dist_ssl.data.loading.places import has_places
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import Failure, UserError
+from dist_ssl.evaluation.data_check import check_reading
 from dist_ssl.evaluation.embedding_folder import (
     COMMON_COLUMNS,
     PLACE_COLUMNS,
@@ -33,7 +34,6 @@ from dist_ssl.evaluation.embedding_folder import (
 from dist_ssl.evaluation.features import Block, Extractor, readable_blocks
 from dist_ssl.evaluation.identity import identity
 from dist_ssl.evaluation.of_run import Opened, StartOn, open_extractor
-from dist_ssl.evaluation.outcome import check_reading
 from dist_ssl.evaluation.trained.sources import Place, Source
 from dist_ssl.storage.opening import open_store
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from dist_ssl.config.schema import Config
-from dist_ssl.console import progress, say
+from dist_ssl.console import say
 from dist_ssl.data.catalogue.dataset import Dataset
 from dist_ssl.data.loading.loader import Batch, Plan, Wrap, as_array
 from dist_ssl.data.loading.opening import Demand, Node, open_loader
@@ -30,6 +30,7 @@ from dist_ssl.evaluation.trained.text import TextEncoder
 from dist_ssl.models.backbones import BackboneSpec
 from dist_ssl.models.task_heads import Head
 from dist_ssl.models.tokens import patch_grid
+from dist_ssl.progress import progress
 
 T = TypeVar("T")
 # Reading features back makes the host wait for a GPU, so it is done for many batches together.

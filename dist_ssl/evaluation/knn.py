@@ -8,13 +8,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dist_ssl.console import tracked
 from dist_ssl.data.catalogue.dataset import Dataset
 from dist_ssl.distributed.collectives import Shares
 from dist_ssl.distributed.world import World
 from dist_ssl.evaluation.features import Extractor
 from dist_ssl.evaluation.labelled import Labelled, extract_labelled
 from dist_ssl.losses.rows import unit_rows
+from dist_ssl.progress import tracked
 
 TEMPERATURE = 0.1
 _MOST_NEIGHBOURS = 200

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dist_ssl.console import tracked
 from dist_ssl.losses import focal_loss
+from dist_ssl.progress import tracked
 
 LEARNING_RATES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
 _BATCH = 512

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_ssl.console import tracked
 from dist_ssl.data.catalogue.dataset import Dataset
 from dist_ssl.distributed.world import World
 from dist_ssl.evaluation import nearest
 from dist_ssl.evaluation.classes import Unscorable
 from dist_ssl.evaluation.features import Extractor, readable_blocks
 from dist_ssl.evaluation.holdout import standard_error
+from dist_ssl.progress import tracked
 from dist_ssl.runs.scores import RECALL
 
 _RANKS = (1, 5)

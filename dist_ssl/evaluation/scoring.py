@@ -17,13 +17,13 @@ from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
 from dist_ssl.evaluation import leaks
 from dist_ssl.evaluation.classes import Unscorable
+from dist_ssl.evaluation.data_check import check_reading
 from dist_ssl.evaluation.features import Extractor, join_on_first
 from dist_ssl.evaluation.head_scores import HeadScore
 from dist_ssl.evaluation.holdout import FOLDS
 from dist_ssl.evaluation.knn import KnnScore
 from dist_ssl.evaluation.labelled import Labelled
 from dist_ssl.evaluation.of_run import StartOn, open_extractor
-from dist_ssl.evaluation.outcome import check_reading
 from dist_ssl.evaluation.probe import Probe
 from dist_ssl.evaluation.sets import (
     BANK,

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from dist_ssl.config.schema import Config, Train
 from dist_ssl.config.trees import Overrides, followed_by
-from dist_ssl.console import progress, still_working
+from dist_ssl.console import still_working
 from dist_ssl.data.decoding.given import Given
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.errors import UserError
@@ -25,6 +25,7 @@ from dist_ssl.losses.rows import unit_rows
 from dist_ssl.models.backbones import BackboneSpec
 from dist_ssl.models.initial import PixelStatistics, initial_weights
 from dist_ssl.models.weights import Weights, spec_from_json
+from dist_ssl.progress import progress
 
 # Near-duplicates take a pass over the earlier rows for each such block.
 _BYTES_OF_A_BLOCK = 2**26

@@ -14,8 +14,8 @@ from dist_ssl.distributed.driver import missing_kernels
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import Stopped, UserError, as_failure
+from dist_ssl.evaluation.data_check import check_training
 from dist_ssl.evaluation.features import Extractor
-from dist_ssl.evaluation.outcome import check_training
 from dist_ssl.job.checks import check_launch, check_new_run
 from dist_ssl.job.classes import fit_head
 from dist_ssl.job.feed import open_feed

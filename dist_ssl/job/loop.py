@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from dist_ssl.console import duration, progress, say, shows_bar, still_working
+from dist_ssl.console import duration, say, still_working
 from dist_ssl.data.loading.loader import Batch
 from dist_ssl.job.feed import Feed
 from dist_ssl.job.monitoring.alarms import Alarms
@@ -16,6 +16,7 @@ from dist_ssl.job.monitoring.profiling import Tracer
 from dist_ssl.job.outputs import Outputs
 from dist_ssl.job.saver import Saver
 from dist_ssl.job.step_guard import StepGuard
+from dist_ssl.progress import progress, shows_bar
 from dist_ssl.runs.metrics import Row
 from dist_ssl.runs.reporting.reporter import summarise
 from dist_ssl.training.schedule import Schedule
@@ -53,7 +54,7 @@ class Loop:
 
     def _train(self) -> None:
         state, schedule, first_step = self.state, self.schedule, self.state.step
-        with progress("Training", schedule.total_steps, done=state.step) as advance:
+        with progress("Training", schedule.total_steps, unit="steps", done=state.step) as advance:
             while state.step < schedule.last_step:
                 self.tracer.before_step(state.step)
                 started, batch = time.monotonic(), self.feed.next()

@@ -20,7 +20,7 @@ from dist_ssl.job.best import forget_best, keep_if_best
 from dist_ssl.job.monitoring.gallery import GALLERY
 from dist_ssl.job.origin import Origin, find_origin
 from dist_ssl.runs import checkpoints, folder
-from dist_ssl.runs.metrics import Row
+from dist_ssl.runs.metrics import Row, is_training_row
 from dist_ssl.runs.mirror import Mirror, working_copy
 from dist_ssl.runs.reporting.reporter import Reporter
 from dist_ssl.runs.reporting.tracker import choose_run_id
@@ -126,7 +126,7 @@ class Outputs:
         try:
             self.store.check_lease()
             self._reporter.log(row)
-            if "loss" in row:
+            if is_training_row(row):
                 self._rows_owed -= 1
             self.store.check()
         except Failure as fault:

@@ -11,7 +11,7 @@ from dist_ssl.console import count_bytes
 from dist_ssl.data.catalogue.dataset import Dataset
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import World
-from dist_ssl.evaluation.outcome import check_training
+from dist_ssl.evaluation.data_check import check_training
 from dist_ssl.job.checks import check_launch
 from dist_ssl.job.feed import open_feed
 from dist_ssl.job.origin import Origin

@@ -14,7 +14,6 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from dist_ssl.console import progress, tracked
 from dist_ssl.data.catalogue import captions
 from dist_ssl.data.catalogue.captions import Captions
 from dist_ssl.data.catalogue.labels import Label
@@ -25,6 +24,7 @@ from dist_ssl.data.decoding import dicom
 from dist_ssl.data.decoding.images import BadImage, check_size, is_image_name
 from dist_ssl.errors import UserError
 from dist_ssl.files import digest_of
+from dist_ssl.progress import progress, tracked
 from dist_ssl.storage import local, user_cache
 from dist_ssl.storage.faults import Absent, FileFault, classify
 

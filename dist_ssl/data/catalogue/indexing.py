@@ -9,7 +9,6 @@ from functools import partial
 
 from dist_ssl.config.fields import is_url
 from dist_ssl.config.schema import Data
-from dist_ssl.console import progress
 from dist_ssl.data.catalogue import other_counts
 from dist_ssl.data.catalogue.dataset import Dataset, is_named_by, name_shards
 from dist_ssl.data.catalogue.selection import AS_RELEASED, Selection
@@ -20,6 +19,7 @@ from dist_ssl.distributed.processes.ranks import Ranks
 from dist_ssl.distributed.processes.workers import Workers, usable_cores
 from dist_ssl.errors import UserError
 from dist_ssl.files import digest_of
+from dist_ssl.progress import progress
 from dist_ssl.storage import user_cache
 from dist_ssl.storage.faults import FileFault
 from dist_ssl.storage.locations import beside

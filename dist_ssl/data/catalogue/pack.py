@@ -11,7 +11,7 @@ from tempfile import TemporaryFile
 from typing import IO, Any, NamedTuple
 
 from dist_ssl.config.schema import Data
-from dist_ssl.console import progress, say, still_working
+from dist_ssl.console import say, still_working
 from dist_ssl.data.catalogue import captions, manifest, tars
 from dist_ssl.data.catalogue.folders import FileSample
 from dist_ssl.data.catalogue.pack_input import Cut, Image, Row, group_of, list_images, shuffled
@@ -26,6 +26,7 @@ from dist_ssl.data.decoding.masks import encode_mask, read_mask
 from dist_ssl.data.decoding.packing import encoded, packed
 from dist_ssl.distributed.processes.workers import Workers, usable_cores
 from dist_ssl.errors import UserError
+from dist_ssl.progress import progress
 from dist_ssl.storage.opening import open_store
 from dist_ssl.storage.store import as_bytes
 

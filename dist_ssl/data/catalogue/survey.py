@@ -13,7 +13,6 @@ from typing import NamedTuple
 import numpy as np
 
 from dist_ssl.config.fields import is_url
-from dist_ssl.console import progress
 from dist_ssl.data.catalogue.pieces import MOST_PIECES, File, Kind, Raster, Tiling
 from dist_ssl.data.decoding import dicom, dicom_series, nifti, tiff
 from dist_ssl.data.decoding.blank import Tiles, blank_tiles
@@ -23,6 +22,7 @@ from dist_ssl.data.decoding.recent import recent_arrays
 from dist_ssl.data.decoding.scene import NoWindows, Scene, is_one_small_page
 from dist_ssl.distributed.processes.workers import Workers, usable_cores
 from dist_ssl.errors import UserError
+from dist_ssl.progress import progress
 from dist_ssl.storage import user_cache
 from dist_ssl.storage.ranges import Ranges
 from dist_ssl.storage.remote import Storage

@@ -6,7 +6,6 @@ from itertools import chain, islice
 import numpy as np
 
 from dist_ssl.config.schema import Data
-from dist_ssl.console import progress
 from dist_ssl.data.catalogue import labels
 from dist_ssl.data.catalogue.dataset import Dataset
 from dist_ssl.data.catalogue.shard_store import ShardStore
@@ -14,6 +13,7 @@ from dist_ssl.data.loading.own_data import OwnData
 from dist_ssl.data.loading.reading import Metadata, Reader
 from dist_ssl.data.loading.sampling import Inspector
 from dist_ssl.errors import UserError
+from dist_ssl.progress import progress
 from dist_ssl.randomness import permutation
 
 _SAMPLES_AT_ONCE, _SOME_SAMPLES = 32, 512

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from dist_ssl.runs.metrics import Row
+from dist_ssl.runs.metrics import Row, is_training_row
 from dist_ssl.runs.scores import main_kind
 from dist_ssl.training.schedule import Schedule
 
@@ -34,7 +34,7 @@ class Alarms:
         self._raised: set[str] = set()
 
     def new_in(self, row: Row) -> list[Alarm]:
-        found = self._of_training(row) if "loss" in row else self._of_evaluation(row)
+        found = self._of_training(row) if is_training_row(row) else self._of_evaluation(row)
         new = [alarm for alarm in found if alarm[0] not in self._raised]
         self._raised.update(title for title, _ in new)
         return new

@@ -16,7 +16,7 @@ from dist_ssl.redaction import redact_tree
 from dist_ssl.runs import folder
 from dist_ssl.runs.best import find_best
 from dist_ssl.runs.evaluations import read_scores
-from dist_ssl.runs.metrics import read_rows
+from dist_ssl.runs.metrics import is_training_row, read_rows
 from dist_ssl.runs.reporting.curves import Curves
 from dist_ssl.runs.reporting.summary import true_status
 from dist_ssl.runs.scores import comparable, main_kind
@@ -68,7 +68,7 @@ def _describe(run_dir: Store, curves: Curves) -> dict[str, Any]:
         if step is None:
             # A branch has only its own rows. Its first is of an evaluation, if it makes any.
             every = settings.get("log.every_steps", 1)
-            step = (row["step"] - 1) // every * every if "loss" in row else row["step"]
+            step = (row["step"] - 1) // every * every if is_training_row(row) else row["step"]
         if row.get("images_per_s"):
             seconds += (row["step"] - step) * batch_size / row["images_per_s"]
             step = row["step"]

@@ -8,7 +8,7 @@ from dist_ssl.config import text
 from dist_ssl.config.schema import Config
 from dist_ssl.console import printable
 from dist_ssl.runs import folder
-from dist_ssl.runs.metrics import Row
+from dist_ssl.runs.metrics import Row, is_training_row
 from dist_ssl.runs.reporting.confusion import confusion_lines
 from dist_ssl.runs.reporting.curves import TEMPLATES, Curves
 from dist_ssl.runs.reporting.pictures import lines_of
@@ -38,7 +38,7 @@ class Report:
 
     def add(self, row: Row) -> None:
         self.curves.add(row)
-        if "loss" not in row:
+        if not is_training_row(row):
             self._evaluations.append(row)
 
     def verdict(self, state: str, step: int) -> str:

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dist_ssl.config.schema import Config
-from dist_ssl.console import LiveOutput, in_notebook, say
+from dist_ssl.console import say
 from dist_ssl.errors import Stopped
+from dist_ssl.progress import LiveOutput, in_notebook
 from dist_ssl.runs import folder
-from dist_ssl.runs.metrics import MetricsFile, Row, read_rows
+from dist_ssl.runs.metrics import MetricsFile, Row, is_training_row, read_rows
 from dist_ssl.runs.reporting.events import Events, forget_events
 from dist_ssl.runs.reporting.report import SHEETS, Report, sheets_by_step
 from dist_ssl.runs.reporting.tracker import Tracker
@@ -95,7 +96,10 @@ class Reporter:
         if self._events:
             with self.guard(_EVENTS):
                 self._events.add(row)
-        if "loss" not in row or time.monotonic() - self._reported_at > _SECONDS_BETWEEN_REPORTS:
+        if (
+            not is_training_row(row)
+            or time.monotonic() - self._reported_at > _SECONDS_BETWEEN_REPORTS
+        ):
             with self.guard(_REPORT):
                 self.report.write("running", row["step"])
             self._reported_at = time.monotonic()
@@ -136,7 +140,7 @@ class Reporter:
                 self._events.close()
 
     def _note(self, row: Row) -> None:
-        if "loss" not in row:
+        if not is_training_row(row):
             self.last_evaluated = row["step"]
         with self.guard(_REPORT):
             self.report.add(row)

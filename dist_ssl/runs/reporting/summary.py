@@ -7,7 +7,7 @@ from typing import Any
 from dist_ssl.console import duration
 from dist_ssl.errors import UserError
 from dist_ssl.runs import checkpoints
-from dist_ssl.runs.metrics import read_rows
+from dist_ssl.runs.metrics import is_training_row, read_rows
 from dist_ssl.runs.reporting.reporter import summarise
 from dist_ssl.runs.status import is_live, read_status
 from dist_ssl.storage.store import Store
@@ -30,7 +30,9 @@ def true_status(run_dir: Store) -> dict[str, Any]:
 
 def gather_status(run_dir: Store) -> dict[str, Any]:
     status = true_status(run_dir)
-    latest = {("training" if "loss" in row else "evaluation"): row for row in read_rows(run_dir)}
+    latest = {
+        ("training" if is_training_row(row) else "evaluation"): row for row in read_rows(run_dir)
+    }
     latest.get("training", {}).pop("keys", None)
     if status["state"] == "running":  # In a bucket, the rows may be the newer.
         status["step"] = max(status["step"], latest.get("training", status)["step"])

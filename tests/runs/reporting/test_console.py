@@ -10,14 +10,15 @@ import nbformat
 import pytest
 import torch.distributed as dist
 
-from dist_ssl import console
+from dist_ssl import console, progress
 from dist_ssl.console import say
 from tests.rigs.jobs import Job, wait_until
 from tests.rigs.runs import TINY
 
 TALKER = """
 import sys
-from dist_ssl.console import progress, say, show
+from dist_ssl.console import say, show
+from dist_ssl.progress import progress
 
 with progress("Outer", 2) as advance:
     open(sys.argv[1], "w").close()
@@ -64,14 +65,14 @@ def test_the_first_rank_is_known_with_no_variable(tmp_path):
 
 CELL = """
 from pathlib import Path
-from dist_ssl import console
+from dist_ssl import progress
 from dist_ssl.config.loading import load_config
 from dist_ssl.runs.reporting.reporter import Reporter
 from dist_ssl.storage.disk import Disk
 
-console._SECONDS_BETWEEN_BARS = 1e-9
+progress._SECONDS_BETWEEN_BARS = 1e-9
 reporter = Reporter(Disk(Path()), load_config({tiny!r}, []), 3, None, "id")
-with console.progress("Training", 3, unit="steps") as advance:
+with progress.progress("Training", 3, unit="steps") as advance:
     for step in (1, 2, 3):
         advance(1, "a note")
         reporter.log({{"step": step, "loss": 10 - step}})
@@ -104,7 +105,7 @@ def test_silent_work_is_heard_of_by_its_innermost_name(monkeypatch, capsys):
         heard.append(capsys.readouterr().err)
         return words in "".join(heard)
 
-    with console.progress("Training", 1200, unit="steps", done=7):
+    with progress.progress("Training", 1200, unit="steps", done=7):
         wait_until(lambda: hears("Training: 7/1,200 steps, 0:00:0"), 10)
         with console.still_working("Compiling"):
             wait_until(lambda: hears("Compiling: 0:00:0"), 10)
@@ -123,10 +124,10 @@ def test_a_count_has_its_noun_in_the_right_number():
 
 
 def test_work_within_work_shares_the_terminals_bar(monkeypatch):
-    monkeypatch.setattr(console, "shows_bar", lambda: True)
-    with console.progress("Training", 2):
-        (bar,) = console._open_bars
-        for _ in console.tracked("kNN", [1]):
+    monkeypatch.setattr(progress, "shows_bar", lambda: True)
+    with progress.progress("Training", 2):
+        (bar,) = progress._open_bars
+        for _ in progress.tracked("kNN", [1]):
             assert [it.description for it in bar.tasks] == ["Training", "kNN"]
         assert len(bar.tasks) == 1
-    assert not console._open_bars
+    assert not progress._open_bars
