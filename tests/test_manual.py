@@ -33,8 +33,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 def test_every_page_runs(tmp_path):
     pages = [page for page in PAGES if page != BUCKETS and page.name not in RECORDS_OF_MEASUREMENTS]
     Job(pages, tmp_path, target=run_pages).succeeds()
-    assert len(list(tmp_path.glob("README/segmented/masks/holiday/*.png"))) == 12
-    assert (tmp_path / "sensors/scene-classes/masks/scene.tif").exists()
+    assert len(list(tmp_path.glob("README/segmented/_masks/holiday/*.png"))) == 12
+    assert (tmp_path / "sensors/scene-classes/_masks/scene.tif").exists()
     assert (tmp_path / "sensors/maps/slide.features.png").exists()
 
 

@@ -28,7 +28,8 @@ from dist_ssl.models.task_heads import Predictor
 from dist_ssl.models.text import digest_of_tensors
 from dist_ssl.storage.store import at_once
 
-MASKS = "masks"
+# pyarrow passes over names that start with _, and so reads the whole folder as one table.
+MASKS = "_masks"
 
 
 class Predictions(Output):
@@ -86,7 +87,7 @@ class PredictedMasks(Predictions):
         if self.folder.store.holds(MASKS) and not self.folder.has_begun:
             taken = self.folder.store.place(MASKS)
             raise UserError(f"{taken} exists, and would be overwritten. Choose an empty folder.")
-        check_is_outside(self.folder.store, self.dataset, MASKS)
+        check_is_outside(self.folder.store, self.dataset, "masks")
 
     def finish(self) -> None:
         if not self._mosaics:

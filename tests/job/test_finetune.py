@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import numpy as np
 import onnxruntime
+import polars
 import pyarrow.parquet as pq
 import pytest
 import timm
@@ -152,10 +153,11 @@ def test_the_head_starts_as_the_probe(tmp_path, photos, test_photos):
 
 def test_a_segmenter(tmp_path, with_masks, segmenter, on_three_ranks):
     scores, out = on_three_ranks[1]
-    rows = pq.read_table(sorted(out.glob("part-*"))).to_pydict()
-    assert rows["mask"] == [f"masks/{number:03d}.png" for number in range(7)]
+    rows = pq.read_table(out).to_pydict()
+    assert polars.read_parquet(out / "*.parquet").to_dict(as_series=False) == rows
+    assert rows["mask"] == [f"_masks/{number:03d}.png" for number in range(7)]
     masks = [np.asarray(Image.open(out / name)) for name in rows["mask"]]
-    truths = [np.asarray(Image.open(with_masks / "test" / name)) for name in rows["mask"]]
+    truths = [np.asarray(Image.open(with_masks / "test" / name[1:])) for name in rows["mask"]]
     truth, predicted = (np.concatenate(each, axis=None) for each in (truths, masks))
     truth, predicted = truth[truth != 255], predicted[truth != 255]
     assert set(predicted) == set(GREYS)
@@ -180,20 +182,21 @@ def test_predicting_goes_on_and_harms_nothing(tmp_path, with_masks, segmenter, c
     for seed, name in enumerate(("a.png", "A.jpg", "b.png", "c.png")):
         masked.sample(seed)[0].save(images / name)
     dist_ssl.predict(segmenter.path, images, out, small)
-    written = {path.name: path.read_bytes() for path in out.glob("masks/*")}
+    written = {path.name: path.read_bytes() for path in out.glob("_masks/*")}
     assert sorted(written) == ["A~0.png", "a~1.png", "b.png", "c.png"]
     first, last = sorted(out.glob("part-*"))
     made_at = first.stat().st_mtime_ns
-    for path in (last, out / "masks/c.png"):
+    for path in (last, out / "_masks/c.png"):
         path.unlink()
     assert dist_ssl.predict(segmenter.path, images, out, small).rows == 4
     assert first.stat().st_mtime_ns == made_at
-    assert {path.name: path.read_bytes() for path in out.glob("masks/*")} == written
+    assert {path.name: path.read_bytes() for path in out.glob("_masks/*")} == written
 
+    shutil.copytree(out / "_masks", tmp_path / "taken/_masks")
     for call, model, folder, words in (
         (dist_ssl.embed, segmenter.path, out, "begun by dist-ssl predict"),
         (dist_ssl.predict, classifier.path, out, "begun with other weights"),
-        (dist_ssl.predict, segmenter.path, with_masks / "test", "would be overwritten"),
+        (dist_ssl.predict, segmenter.path, tmp_path / "taken", "would be overwritten"),
         (dist_ssl.predict, segmenter.path, images / "out", "would become part of that data"),
         (dist_ssl.predict, TEACHER, tmp_path / "none", "has no head"),
     ):
@@ -226,7 +229,7 @@ def test_a_module_and_items_from_python(tmp_path):
     run = dist_ssl.train("finetune", settings, backbone=module, dataset=items)
     images = [image for image, _ in items]
     dist_ssl.predict(run.path, out=tmp_path / "out", backbone=module, dataset=images)
-    predicted, truth = np.asarray(Image.open(tmp_path / "out/masks/3.png")), items[3][1]
+    predicted, truth = np.asarray(Image.open(tmp_path / "out/_masks/3.png")), items[3][1]
     assert (predicted == truth).mean() > 0.7
 
 

@@ -30,7 +30,7 @@ def blobs(height, width, seed=0):
 
 
 def rows_of(folder):
-    return pq.read_table(sorted(folder.glob("part-*.parquet"))).to_pylist()
+    return pq.read_table(folder).to_pylist()
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +50,7 @@ def predicted_by_hand(model, images, folder):
     for number, image in enumerate(images):
         Image.fromarray(image).save(folder / f"{number:03}.png")
     dist_ssl.predict(model, folder, out := folder.with_suffix(".out"), {"data.tile": None})
-    masks = np.stack([Image.open(path) for path in sorted(out.glob("masks/*.png"))])
+    masks = np.stack([Image.open(path) for path in sorted(out.glob("_masks/*.png"))])
     assert 0.1 < (masks > 0).mean() < 0.9
     return masks
 
@@ -61,9 +61,9 @@ def test_a_scenes_mask_is_put_together_at_its_place(segmenter, tmp_path):
     scene = write_scene(tmp_path / "scene.tif", values, nodata=0, overviews=[2])
     dist_ssl.predict(segmenter, scene, tmp_path / "out", {"eval.part_size": 5})
     rows = rows_of(tmp_path / "out")
-    assert len(rows) == 6 * 3 - 1 and {row["mask"] for row in rows} == {"masks/scene.tif"}
+    assert len(rows) == 6 * 3 - 1 and {row["mask"] for row in rows} == {"_masks/scene.tif"}
     tiles = [values[row["y"] :, row["x"] :][:48, :48] for row in rows]
-    with rasterio.open(tmp_path / "out/masks/scene.tif") as file, rasterio.open(scene) as source:
+    with rasterio.open(tmp_path / "out/_masks/scene.tif") as file, rasterio.open(scene) as source:
         assert (file.crs, file.transform, file.shape) == (
             source.crs,
             source.transform,
@@ -80,7 +80,7 @@ def test_a_scenes_mask_is_put_together_at_its_place(segmenter, tmp_path):
     assert no_data == 254 and (whole == expected).all()
 
     dist_ssl.predict(segmenter, scene, tmp_path / "half", {"data.tile_level": 1})
-    with rasterio.open(tmp_path / "half/masks/scene.tif") as file:
+    with rasterio.open(tmp_path / "half/_masks/scene.tif") as file:
         assert file.shape == (140, 65) and file.bounds == source.bounds and file.crs == source.crs
 
 
@@ -98,11 +98,11 @@ def test_a_volumes_mask_lies_on_its_voxels(segmenter, tmp_path):
     dist_ssl.predict(segmenter, tmp_path / "set", tmp_path / "out", {"data.tile": None})
     expected = predicted_by_hand(segmenter, slices, tmp_path / "hand")
     for name, place in {"a": np.eye(4), "b": affine, "gap": affine, "c": None}.items():
-        mask = nibabel.as_closest_canonical(nibabel.load(tmp_path / f"out/masks/{name}.nii.gz"))
+        mask = nibabel.as_closest_canonical(nibabel.load(tmp_path / f"out/_masks/{name}.nii.gz"))
         kept = [0, 1, 3, 4] if name == "gap" else range(5)
         assert (as_viewed(np.asarray(mask.dataobj))[kept] == expected[kept]).all()
         assert place is None or np.allclose(mask.affine, place)
-    mask = nibabel.load(tmp_path / "out/masks/a.nii.gz")
+    mask = nibabel.load(tmp_path / "out/_masks/a.nii.gz")
     assert mask.shape == stored.shape and (mask.affine == stored.affine).all()
     assert b"Doe" not in mask.to_bytes()
 
