@@ -8,8 +8,8 @@ import torch.distributed as dist
 from benchmarks.inputs import Inputs
 from benchmarks.measure import ratio, seconds, spread
 from dist_ssl.config.schema import Train
-from dist_ssl.distributed import batch_norm, collectives
-from dist_ssl.distributed.batch_norm import PassContext, spread_batch_norm
+from dist_ssl.distributed.batch_norm import PassContext, connect_batch_norm, spread_batch_norm
+from dist_ssl.distributed.groups import Groups
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import World
 from dist_ssl.models.backbones import BackboneSpec, build_backbone
@@ -37,9 +37,9 @@ def _times(world: World, repeats: int) -> dict[str, tuple[list[float], float]]:
         world.device, memory_format=torch.channels_last
     )
     ours = copy.deepcopy(stock)
-    for module in (batch_norm, collectives):
-        module.world_size = lambda: 2  # Else a single rank would take the stock kernel.
     spread_batch_norm(ours, PassContext())
+    # Without a group, it would take the stock kernel.
+    connect_batch_norm(ours, Groups(batch_norm=dist.group.WORLD))
     images = torch.randn(128 if hardware.is_cuda else 8, 3, 224, 224, device=world.device)
 
     def forward(model: torch.nn.Module) -> torch.Tensor:

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.inputs import Inputs
 from dist_ssl.distributed import reducer
-from dist_ssl.distributed.collectives import groups
+from dist_ssl.distributed.groups import Groups
 from dist_ssl.distributed.world import World
 from tests.rigs.jobs import on_ranks
 from tests.rigs.steps import bare_step, random_batch
@@ -74,12 +74,11 @@ def _estimate(counted: Counting, ranks: int) -> dict[str, float]:
 
 def _count(alone: World, ranks: int) -> str:
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-    groups.host, groups.batch_norm = (
-        dist.new_group(group_desc=it) for it in ("host", "batch norm")
-    )
+    beside = (dist.new_group(group_desc=name) for name in ("batch norm", "host"))
+    world = World(alone.device, size=ranks, groups=Groups(dist.group.WORLD, *beside))
     # The size of the images has no bearing on what is sent.
     settings = [f"train.batch_size={IMAGES_PER_RANK * ranks}", "views.size=8"]
-    step = bare_step(World(alone.device, size=ranks), *settings, config="imagenet/simclr")
+    step = bare_step(world, *settings, config="imagenet/simclr")
     with patch.object(reducer, "DistributedDataParallel", _WithOwnHook):
         step(random_batch(step))
     with Counting() as counted:

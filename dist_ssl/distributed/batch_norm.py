@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
-from dist_ssl.distributed.collectives import world_size
+from dist_ssl.distributed.groups import Groups
 from dist_ssl.distributed.normalising import Rows, normalise
 from dist_ssl.errors import UserError
 
@@ -30,6 +30,8 @@ class PassContext:
 class ViewNorm(nn.BatchNorm1d):
     """For heads: `(views, B, C)` or `(B, C)` to the same. A collective in training mode."""
 
+    process_groups = Groups()
+
     def forward(self, input: Tensor) -> Tensor:
         flat, rows = input.flatten(0, -2), Rows(input.shape[:-2].numel())
         output = _of_stock_layer(self, flat, rows) if self.training else super().forward(flat)
@@ -37,7 +39,7 @@ class ViewNorm(nn.BatchNorm1d):
 
 
 def spread_batch_norm(module: nn.Module, current: PassContext) -> None:
-    """Make every batch norm layer in `module` a collective in training mode. Each keeps its
+    """Make every batch norm layer in `module` keep the views of a pass apart. Each keeps its
     parameters, its buffers and, if it has one, its own `forward`.
     """
     for layer in module.modules():
@@ -45,6 +47,13 @@ def spread_batch_norm(module: nn.Module, current: PassContext) -> None:
             kind: Any = type(layer)
             layer.__class__ = _spanning(kind)
             layer.current_pass = current  # type: ignore[assignment]
+
+
+def connect_batch_norm(network: nn.Module, groups: Groups) -> None:
+    """From here on, those layers and each `ViewNorm` take their statistics over all ranks."""
+    for layer in network.modules():
+        if isinstance(layer, _BatchNorm):
+            layer.process_groups = groups  # type: ignore[assignment]
 
 
 @cache
@@ -59,11 +68,12 @@ def _spanning(kind: Any) -> type:
         with _Redirect(self):
             return kind.forward(self, input, *args, **kwargs)
 
-    return type(kind.__name__, (kind,), {"forward": forward})
+    return type(kind.__name__, (kind,), {"forward": forward, "process_groups": Groups()})
 
 
 def _of_stock_layer(layer: Any, input: Tensor, rows: Rows) -> Tensor:
-    is_alone = world_size() == 1 and rows.present is None
+    group = layer.process_groups.batch_norm
+    is_alone = group is None and rows.present is None
     if is_alone and input.numel() == rows.views * input.shape[1]:
         raise UserError("Batch norm got a chunk of one image. Raise train.chunk_size.")
     running = layer.running_mean, layer.running_var
@@ -73,7 +83,7 @@ def _of_stock_layer(layer: Any, input: Tensor, rows: Rows) -> Tensor:
         # With nothing to exchange or leave out, the stock kernel needs the fewest launches.
         settings = *running, layer.weight, layer.bias, True, layer.momentum, layer.eps
         return torch.cat([F.batch_norm(view, *settings) for view in input.chunk(rows.views)])
-    output, *moments = normalise(input, layer.weight, layer.bias, layer.eps, rows)
+    output, *moments = normalise(input, layer.weight, layer.bias, layer.eps, rows, group)
     if layer.track_running_stats:
         _track(layer, running, moments)
     return output
@@ -115,8 +125,8 @@ class _Redirect(TorchFunctionMode):
     ) -> Tensor:
         if not training:
             return F.batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
-        rows = self.layer.current_pass.rows
-        output, *moments = normalise(input, weight, bias, eps, rows)
+        rows, group = self.layer.current_pass.rows, self.layer.process_groups.batch_norm
+        output, *moments = normalise(input, weight, bias, eps, rows, group)
         if running_mean is not None and running_var is not None:
             with torch.no_grad():
                 self.layer.num_batches_tracked.add_(rows.views - 1)  # The layer has counted one.

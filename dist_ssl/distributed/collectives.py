@@ -1,9 +1,11 @@
-"""Collectives over the rows of a batch. Without a process group, each is that of one rank."""
+"""Collectives over the rows of a batch, on torch's default process group.
+
+Users call these with no job at hand. Without a process group, each is that of a single rank.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from datetime import timedelta
 from functools import cached_property
 from typing import Any
 
@@ -11,56 +13,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-# NCCL aborts the process at its time-out, so the ranks' own watch must come first.
-NCCL_MARGIN = timedelta(seconds=30)
-
-
-class Groups:
-    """A job's process groups, while it runs. The public losses have no other way to find them.
-
-    None, outside a job, stands for the default group.
-    """
-
-    def __init__(self) -> None:
-        self.forget()
-
-    def forget(self) -> None:
-        self.device: Any = None
-        # Batch norm's many small reductions must not queue behind DDP's large ones.
-        self.batch_norm: Any = None
-        # gloo, for values that live on the host: exchanging them never waits for a GPU.
-        self.host: Any = None
-        self.are_muted = False
-
-    def sum_for_batch_norm(self, values: Tensor) -> None:
-        if world_size() > 1:
-            dist.all_reduce(values, group=self.batch_norm)
-
-    def set_timeout(self, timeout: timedelta) -> None:
-        # The call was made public in torch 2.14.
-        of_group = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
-        for group in self.all():
-            is_nccl = dist.get_backend(group) == "nccl"
-            of_group(timeout + NCCL_MARGIN if is_nccl else timeout, group)
-
-    def all(self) -> list[Any]:
-        return list(filter(None, dict.fromkeys([self.device, self.batch_norm, self.host])))
-
-    @contextmanager
-    def muted(self) -> Iterator[None]:
-        """Inside, this rank computes as if there were no others."""
-        self.are_muted = True
-        try:
-            yield
-        finally:
-            self.are_muted = False
-
-
-groups = Groups()
+_is_alone = False
 
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() and not groups.are_muted else 1
+    return dist.get_world_size() if dist.is_initialized() and not _is_alone else 1
+
+
+@contextmanager
+def as_if_alone() -> Iterator[None]:
+    """Inside, this rank can try a method's code while the other ranks do something else."""
+    global _is_alone
+    _is_alone = True
+    try:
+        yield
+    finally:
+        _is_alone = False
 
 
 @dataclass(frozen=True)
@@ -75,15 +43,15 @@ class Shares:
     @classmethod
     def of(cls, rows: Tensor, *, gather: "bool | Shares" = True) -> "Shares":
         """If `gather` is the shares of a batch, of which `rows` has a fixed number for each image,
-        no rank is asked. If it is True, this is a collective on the host.
+        no rank is asked. If it is True, this is a collective that waits for the device.
         """
         if isinstance(gather, Shares):
             return gather._holding(len(rows))
         if not gather or world_size() == 1:
             return cls((len(rows),), 0)
-        device = rows.device if groups.host is None else "cpu"
-        counts = [torch.empty(1, dtype=torch.int64, device=device) for _ in range(world_size())]
-        dist.all_gather(counts, torch.tensor([len(rows)], device=device), group=groups.host)
+        own = torch.tensor([len(rows)], device=rows.device)
+        counts = [torch.empty_like(own) for _ in range(world_size())]
+        dist.all_gather(counts, own)
         return cls(tuple(torch.cat(counts).tolist()), dist.get_rank())
 
     @cached_property
@@ -110,7 +78,7 @@ class Shares:
         gathered = rows.new_empty(len(self.counts) * self._longest, *rows.shape[1:])
         # The call was renamed in torch 2.14.
         gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-        gather(gathered, rows.contiguous(), group=groups.device)
+        gather(gathered, rows.contiguous())
         return gathered if len(gathered) == self.total else gathered[self._real_rows(rows.device)]
 
     @cached_property
@@ -139,7 +107,7 @@ def sum_over_ranks(values: Tensor) -> Tensor:
     """A collective with no gradient. `values` is left as it is."""
     total = values.detach().clone()
     if world_size() > 1:
-        dist.all_reduce(total, group=groups.device)
+        dist.all_reduce(total)
     return total
 
 

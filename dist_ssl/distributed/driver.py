@@ -4,6 +4,7 @@ import re
 
 import torch
 
+from dist_ssl.console import counted
 from dist_ssl.errors import UserError
 
 
@@ -11,10 +12,10 @@ def check_no_gpu_is_idle() -> None:
     """Where CUDA does not start. The driver's own library still counts the visible GPUs."""
     if count := torch.cuda.device_count():
         raise UserError(
-            f"This node has {count} GPU(s), and torch cannot start CUDA {torch.version.cuda} on "
-            "them. Most often the driver is too old: nvidia-smi shows the newest CUDA that it "
-            "takes. Upgrade it, or install torch for that CUDA. To run on the CPU, set "
-            "CUDA_VISIBLE_DEVICES to nothing."
+            f"This node has {counted(count, 'GPU')}, and torch cannot start CUDA "
+            f"{torch.version.cuda}. Most often the driver is too old: nvidia-smi shows the newest "
+            "CUDA that it takes. Upgrade it, or install torch for that CUDA. To run on the CPU, "
+            "set CUDA_VISIBLE_DEVICES to nothing."
         )
 
 

@@ -11,7 +11,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import _functional_collectives
 
-from dist_ssl.distributed.collectives import groups, world_size
 from dist_ssl.distributed.norm_kernels import Moments, kernels_for
 
 
@@ -44,17 +43,24 @@ class Rows:
 
 
 def normalise(
-    input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rows: Rows
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rows: Rows, group: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`(views * N, C, *)` to the same, and each view's mean and unbiased variance, `(views, C)`."""
+    """`(views * N, C, *)` to the same, and each view's mean and unbiased variance, `(views, C)`.
+
+    A collective of the process group `group`, unless that is None.
+    """
     dtype = torch.promote_types(input.dtype, torch.float32)
     weight = input.new_ones(input.shape[1], dtype=dtype) if weight is None else weight
     bias = torch.zeros_like(weight) if bias is None else bias
     if torch.compiler.is_compiling() or input.is_meta:
-        output, mean, variance = _Fusable.apply(input, weight, bias, eps, rows.views, rows.present)
+        # Given the group itself, torch guards on a setting that a hit in its compile cache touches.
+        name = None if group is None else group.group_name
+        output, mean, variance = _Fusable.apply(
+            input, weight, bias, eps, rows.views, rows.present, name
+        )
         # Compiled by torch 2.11, they would tie the running statistics to this step's graph.
         return output, mean.detach(), variance.detach()
-    return _Normalise.apply(input, weight, bias, eps, rows.spans(len(input)))
+    return _Normalise.apply(input, weight, bias, eps, rows.spans(len(input)), group)
 
 
 def _sums(mean: Tensor, variance: Tensor, count: Tensor) -> Tensor:
@@ -77,13 +83,11 @@ def _unbiased(variance: Tensor, count: Tensor) -> Tensor:
     return variance * (count / (count - 1).clamp(min=1))
 
 
-def _over_ranks(sums: Tensor) -> Tensor:
+def _over_ranks(sums: Tensor, group_name: str | None) -> Tensor:
     """In the form that the compiler keeps in order among the other collectives."""
-    if world_size() == 1:
+    if group_name is None:
         return sums
-    group: Any = groups.batch_norm or dist.group.WORLD
-    # Given the group itself, torch guards on a setting that a hit in its compile cache touches.
-    return _functional_collectives.all_reduce(sums, "sum", group.group_name)
+    return _functional_collectives.all_reduce(sums, "sum", group_name)
 
 
 def _by_view(values: Tensor, views: int, dtype: torch.dtype) -> tuple[Tensor, list[int]]:
@@ -106,6 +110,7 @@ class _Fusable(torch.autograd.Function):
         eps: float,
         views: int,
         present: Tensor | None,
+        group_name: str | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         values, space = _by_view(input, views, weight.dtype)
         per_row = input[0, 0].numel()
@@ -119,10 +124,11 @@ class _Fusable(torch.autograd.Function):
                 variance, mean = torch.var_mean(values, space, correction=0)
             present = present.repeat_interleave(values.shape[1] // present.shape[1], dim=1)
             sums = _sums(mean, variance, present[..., None].double() * per_row).sum(1)
-        mean, variance, count = _moments(_over_ranks(sums), values.dtype)
+        mean, variance, count = _moments(_over_ranks(sums, group_name), values.dtype)
         inverse_std, shape = (variance + eps).rsqrt(), (-1, 1, len(weight), *[1] * len(space))
         output = (values - mean.view(shape)) * (weight * inverse_std).view(shape) + bias.view(shape)
         ctx.save_for_backward(input, weight, mean, inverse_std, count, present)
+        ctx.group_name = group_name
         unbiased = _unbiased(variance, count)
         ctx.mark_non_differentiable(mean, unbiased)
         return output.flatten(0, 1).to(input.dtype).clone(), mean, unbiased
@@ -136,13 +142,13 @@ class _Fusable(torch.autograd.Function):
         # Not `values - mean`, which the compiler would find in the forward pass, and keep.
         centred = values + -mean.view(shape)
         sums = torch.stack([(upstream * centred).sum(others) * inverse_std, upstream.sum(others)])
-        slope, shift = (_over_ranks(sums) / count).unbind()
+        slope, shift = (_over_ranks(sums, ctx.group_name) / count).unbind()
         unfitted = upstream - shift.view(shape) - centred * (slope * inverse_std).view(shape)
         of_input = unfitted * (weight * inverse_std).view(shape)
         if present is not None:
             of_input = of_input * present.view(*present.shape, *[1] * (1 + len(space)))
         of_weight, of_bias = sums.sum(1).unbind()
-        return of_input.flatten(0, 1).to(input.dtype), of_weight, of_bias, None, None, None
+        return of_input.flatten(0, 1).to(input.dtype), of_weight, of_bias, None, None, None, None
 
 
 @cache
@@ -162,6 +168,7 @@ class _Normalise(torch.autograd.Function):
         bias: Tensor,
         eps: float,
         spans: list[tuple[slice, slice]],
+        group: Any,
     ) -> tuple[Tensor, Tensor, Tensor]:
         kernels = kernels_for(input)
         input = kernels.laid_out(input)
@@ -169,7 +176,8 @@ class _Normalise(torch.autograd.Function):
         counts = _counts(tuple(part.numel() // len(weight) for part in parts), input.device)
         own_mean, own_variance = kernels.moments(parts, weight, eps)
         sums = _sums(own_mean, own_variance, counts)
-        groups.sum_for_batch_norm(sums)
+        if group is not None:
+            dist.all_reduce(sums, group=group)
         mean, variance, count = _moments(sums, weight.dtype)
         moments = Moments(mean, variance, (variance + eps).rsqrt_(), eps)
         output = torch.empty_like(input)
@@ -179,7 +187,7 @@ class _Normalise(torch.autograd.Function):
             if padding.stop > padding.start:
                 output[padding].zero_()
         ctx.save_for_backward(input, weight, count, *moments[:3])
-        ctx.eps, ctx.spans = eps, spans
+        ctx.eps, ctx.spans, ctx.group = eps, spans, group
         unbiased = _unbiased(variance, count)
         ctx.mark_non_differentiable(mean, unbiased)
         ctx.set_materialize_grads(False)
@@ -199,7 +207,8 @@ class _Normalise(torch.autograd.Function):
         slopes, shifts = zip(*by_view, strict=True)
         sums = torch.stack([*slopes, *shifts]).view(2, *mean.shape)
         of_weight, of_bias = sums.sum(1)
-        groups.sum_for_batch_norm(sums)
+        if ctx.group is not None:
+            dist.all_reduce(sums, group=ctx.group)
         means = sums.div_(count)
         of_input = kernels.input_gradient(gradient, input, weight, moments, means, ctx.spans)
-        return of_input, of_weight, of_bias, None, None
+        return of_input, of_weight, of_bias, None, None, None

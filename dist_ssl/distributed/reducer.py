@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from dist_ssl.distributed.collectives import groups, world_size
+from dist_ssl.distributed.groups import Groups
 
 T = TypeVar("T")
 
@@ -45,8 +45,8 @@ class Reducer:
     With `ranks_use_the_same`, no rank ever leaves out a weight that another one uses.
     """
 
-    def __init__(self, network: nn.Module, *, ranks_use_the_same: bool) -> None:
-        self._network, self._ranks_use_the_same = network, ranks_use_the_same
+    def __init__(self, network: nn.Module, groups: Groups, *, ranks_use_the_same: bool) -> None:
+        self._network, self._groups, self._ranks_use_the_same = network, groups, ranks_use_the_same
         self.weights: list[Tensor] = [
             weight for weight in network.parameters() if weight.requires_grad
         ]
@@ -58,7 +58,7 @@ class Reducer:
 
     def clear(self, *, in_place: bool) -> None:
         """Begin a step. `in_place` keeps each gradient where it is in memory. A collective."""
-        if world_size() > 1:
+        if self._groups.device is not None:
             if self.ddp is None:
                 self._start_ddp()
             # Always, since DDP rounds a gradient that lies elsewhere in another way.
@@ -109,7 +109,7 @@ class Reducer:
         users = torch.ones(len(self.weights), dtype=torch.int32, device=self.weights[0].device)
         if unused:
             users.copy_(torch.tensor([id(weight) in self._used for weight in self.weights]))
-        dist.all_reduce(users, group=groups.device)
+        dist.all_reduce(users, group=self._groups.device)
         if not unused:
             return []
         return [weight for weight, n in zip(self.weights, users.tolist(), strict=True) if not n]
@@ -117,13 +117,13 @@ class Reducer:
     def _start_ddp(self) -> None:
         # The setting was renamed in torch 2.14.
         known = inspect.signature(DistributedDataParallel).parameters
-        buffers = "forward_sync_buffers" if "forward_sync_buffers" in known else None
-        options: dict[str, Any] = {buffers or "broadcast_buffers": False}
+        buffers = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
+        options: dict[str, Any] = {buffers: False}
         for weight in self.weights:
             weight.grad = None
         self.ddp = DistributedDataParallel(
             _Runner(self._network),
-            process_group=groups.device,
+            process_group=self._groups.device,
             init_sync=False,
             gradient_as_bucket_view=True,
             **options,

@@ -6,6 +6,7 @@ from concurrent.futures import wait
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
 from itertools import count
 from typing import Any, TypeVar
 
@@ -13,8 +14,9 @@ import torch
 import torch.distributed as dist
 
 from dist_ssl.distributed import network
-from dist_ssl.distributed.collectives import Shares, groups
+from dist_ssl.distributed.collectives import Shares
 from dist_ssl.distributed.driver import check_no_gpu_is_idle
+from dist_ssl.distributed.groups import Groups
 from dist_ssl.distributed.link import GlooLink
 from dist_ssl.distributed.processes.background import Background
 from dist_ssl.distributed.processes.ranks import Ranks
@@ -33,7 +35,10 @@ _stores: list[Any] = []
 
 @dataclass
 class World(Ranks):
+    """A job's ranks, with this one's device and the process groups between them."""
+
     device: torch.device
+    groups: Groups = field(default_factory=Groups, kw_only=True)
     timeout: timedelta = field(default=_FOR_EVER, kw_only=True)
     # True if work with collectives was called off, and some may be left half done.
     has_stray_work: bool = field(default=False, kw_only=True)
@@ -50,14 +55,26 @@ class World(Ranks):
         """As `on_each`, for work with collectives that a rank may be very late for, as when it
         compiles. The votes go on meanwhile, and tell a slow rank from a dead one.
         """
-        groups.set_timeout(_FOR_EVER)
+        self.groups.set_timeout(_FOR_EVER)
         try:
             self.has_stray_work = True
             result = self.on_each(work)
             self.has_stray_work = False
             return result
         finally:
-            groups.set_timeout(self.timeout)
+            self.groups.set_timeout(self.timeout)
+
+    def first_message(self, own: str | None) -> str | None:
+        """That of the lowest rank which has one. A collective that may run beside the votes."""
+        if self.size == 1:
+            return own
+        first = torch.tensor([self.rank if own else self.size], device="cpu")
+        dist.all_reduce(first, dist.ReduceOp.MIN, group=self.groups.host)
+        if int(first) == self.size:
+            return None
+        box = [own]
+        dist.broadcast_object_list(box, src=int(first), group=self.groups.host)
+        return box[0]
 
     def explain(self, error: BaseException) -> BaseException:
         """A failed collective in plain words. Other errors stay as they are."""
@@ -137,12 +154,12 @@ def _connected(world: World, borrowed: bool) -> Iterator[None]:
                 timeout=world.timeout,
                 device_id=world.device if on_gpu else None,
             )
-        votes, groups.host = (dist.new_group(backend="gloo", timeout=world.timeout) for _ in "ab")
-        groups.device = groups.batch_norm = (
-            dist.new_group(backend=backend, timeout=world.timeout) if borrowed else dist.group.WORLD
-        )
-        if is_ordered or not on_gpu:
-            groups.batch_norm = dist.new_group(backend=backend, timeout=world.timeout)
+        groups, new_group = world.groups, partial(dist.new_group, timeout=world.timeout)
+        votes, groups.host = new_group(backend="gloo"), new_group(backend="gloo")
+        # A caller's group keeps its own backend and time-out.
+        groups.device = new_group(backend=backend) if borrowed else dist.group.WORLD
+        can_overlap = is_ordered or not on_gpu
+        groups.batch_norm = new_group(backend=backend) if can_overlap else groups.device
         world.link = GlooLink(votes)
         try:
             # Connections are made on first use, under a time-out that cannot be lifted later.
@@ -150,7 +167,8 @@ def _connected(world: World, borrowed: bool) -> Iterator[None]:
                 device = "cpu" if group is groups.host else world.device
                 dist.all_reduce(torch.zeros(1, device=device), group=group)
             groups.set_timeout(world.timeout)
-            yield
+            with _as_default(groups.device):
+                yield
         except RuntimeError as error:
             if on_gpu and is_lost_contact(error):
                 _abort_collectives(groups.device, groups.batch_norm)
@@ -162,7 +180,17 @@ def _connected(world: World, borrowed: bool) -> Iterator[None]:
         else:
             _leave(world, [votes, *groups.all()], borrowed)
         finally:
-            groups.forget()
+            groups.release()
+
+
+@contextmanager
+def _as_default(group: Any) -> Iterator[None]:
+    """The losses take the default group, and must share DDP's: NCCL may not order two."""
+    before, dist.group.WORLD = dist.group.WORLD, group
+    try:
+        yield
+    finally:
+        dist.group.WORLD = before
 
 
 def _store(timeout: timedelta) -> Any:

@@ -20,7 +20,6 @@ from dist_ssl.data.loading.opening import Demand, Node, open_loader
 from dist_ssl.data.loading.reading import Metadata
 from dist_ssl.data.views.colour import Normalise
 from dist_ssl.data.views.geometry import Cutter
-from dist_ssl.distributed.collectives import groups
 from dist_ssl.distributed.hardware import Hardware, is_out_of_memory
 from dist_ssl.distributed.processes.background import finished
 from dist_ssl.distributed.world import World
@@ -236,13 +235,13 @@ def join_on_first(rows: Tensor, world: World) -> Tensor:
         return rows
     if not world.is_first:
         if len(rows):
-            dist.send(rows.contiguous(), 0, group=groups.host)
+            dist.send(rows.contiguous(), 0, group=world.groups.host)
         return rows[:0]
     joined = torch.empty(sum(counts), *rows.shape[1:], dtype=rows.dtype)
     joined[: len(rows)] = rows
     for rank, part in enumerate(joined.split(counts)):
         if rank and len(part):
-            dist.recv(part, rank, group=groups.host)
+            dist.recv(part, rank, group=world.groups.host)
     return joined
 
 

@@ -14,7 +14,6 @@ from dist_ssl.config.methods import FrozenTeacherSettings
 from dist_ssl.config.schema import Config
 from dist_ssl.data.catalogue.dataset import Dataset
 from dist_ssl.data.loading.sampling import spread_indices, spread_shards
-from dist_ssl.distributed.collectives import groups
 from dist_ssl.distributed.hardware import Hardware, is_out_of_memory
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import Failure, UserError
@@ -58,7 +57,7 @@ def open_teacher(
 
     teacher = world.on_each(build)
     for tensor in teacher.module.state_dict().values() if world.size > 1 else ():
-        dist.broadcast(tensor, 0, group=groups.device)
+        dist.broadcast(tensor, 0, group=world.groups.device)
     return teacher
 
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from dist_ssl.config.fields import is_url
 from dist_ssl.config.schema import Config
-from dist_ssl.console import say, still_working
+from dist_ssl.console import counted, say, still_working
 from dist_ssl.data.catalogue.dataset import Dataset
 from dist_ssl.distributed.driver import missing_kernels
 from dist_ssl.distributed.hardware import Hardware
@@ -119,9 +119,9 @@ def _introduce(setup: Setup, origin: Origin, samples: int, run_dir: str, world: 
     say(f"Run folder: {run_dir}")
     say(
         f"{config.method.name} on {config.model.backbone}: {samples:,} samples, "
-        f"{step.schedule.total_steps:,} steps of {step.schedule.batch_size:,} images in "
-        f"{step.chunks.count} chunk(s), {world.size} rank(s) on {world.device.type} in "
-        f"{step.hardware.precision}."
+        f"{counted(step.schedule.total_steps, 'step')} of {step.schedule.batch_size:,} images in "
+        f"{counted(step.chunks.count, 'chunk')}, {counted(world.size, 'rank')} on "
+        f"{world.device.type} in {step.hardware.precision}."
     )
     if size := step.state.weight_size:
         say(

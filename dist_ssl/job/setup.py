@@ -77,7 +77,7 @@ def set_up(
     chunks = -(-schedule.batch_size // (config.train.chunk_size or schedule.batch_size))
     hardware.expect(schedule.total_steps * chunks // len(sides))
     fit = fit_chunks(state, schedule, hardware, world)
-    return Setup(order, Step(state, schedule, fit.chunks, hardware), fit, survey)
+    return Setup(order, Step(state, schedule, fit.chunks, hardware, world), fit, survey)
 
 
 def _check_layer_decay(state: State) -> None:

@@ -20,7 +20,6 @@ import torch.distributed as dist
 from dist_ssl.console import count_bytes, say
 from dist_ssl.data.catalogue.dataset import Dataset
 from dist_ssl.data.loading.stored_features import StoredFeatures
-from dist_ssl.distributed.collectives import groups
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import Failure, UserError
 from dist_ssl.evaluation.features import readable_blocks
@@ -112,7 +111,7 @@ def _send_parts(store: StoredFeatures, absent: dict[int, list[int]], world: Worl
         holder = next((rank for rank, own in lacking.items() if number not in own), world.size - 1)
         rows = world.on_each(partial(_to_send, store, number, holder == world.rank))
         rows = np.resize(rows, world.gather(len(rows))[holder])
-        dist.broadcast(torch.from_numpy(rows), holder, group=groups.host)
+        dist.broadcast(torch.from_numpy(rows), holder, group=world.groups.host)
         is_wanted = number in lacking.get(world.rank, ())
         world.on_each(partial(store.write, number, rows.tobytes()) if is_wanted else lambda: None)
 

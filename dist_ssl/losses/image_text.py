@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from dist_ssl.compiling import best_form, fused
-from dist_ssl.distributed.collectives import Shares, groups, sum_over_ranks
+from dist_ssl.distributed.collectives import Shares, sum_over_ranks
 from dist_ssl.losses.rows import (
     check_reduction,
     check_tensors,
@@ -167,7 +167,7 @@ def _log_sums_over_ranks(log_sums: Tensor, shares: Shares) -> Tensor:
         return log_sums
     in_order = log_sums.roll(shares.own.start)
     top = in_order.clone()
-    dist.all_reduce(top, dist.ReduceOp.MAX, group=groups.device)
+    dist.all_reduce(top, dist.ReduceOp.MAX)
     return (sum_over_ranks((in_order - top).exp()).log() + top).roll(-shares.own.start)
 
 

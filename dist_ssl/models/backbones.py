@@ -12,6 +12,7 @@ from torch import nn
 from dist_ssl import plugins
 from dist_ssl.config.fields import names_a_class
 from dist_ssl.config.pixel_format import PHOTOS, PixelFormat
+from dist_ssl.console import counted
 from dist_ssl.errors import UserError
 from dist_ssl.models.modes import evaluating
 from dist_ssl.models.own_module import is_object_name
@@ -200,9 +201,9 @@ def feature_width(backbone: nn.Module, name: str, sizes: list[int], channels: in
         except Exception as error:
             if channels != 3 and (names_a_class(name) or is_object_name(name)):
                 raise UserError(
-                    f"{name} cannot take views of {channels} channel(s) and {size} px: {error}. "
-                    f"Build it for {channels} input channel(s), or give it the number that it "
-                    "takes with data.bands, as in data.bands=[0,0,0] for grey images."
+                    f"{name} cannot take views of {counted(channels, 'channel')} and {size} px: "
+                    f"{error}. Build it for that many input channels, or give it the number that "
+                    "it takes with data.bands, as in data.bands=[0,0,0] for grey images."
                 ) from None
             raise SizeError(
                 f"{name} cannot take views of {size} px: {error}",

@@ -11,7 +11,7 @@ from torch import nn
 from dist_ssl.config.fields import names_a_class
 from dist_ssl.config.pixel_format import PHOTOS, PixelFormat
 from dist_ssl.config.schema import Config
-from dist_ssl.console import say
+from dist_ssl.console import counted, say
 from dist_ssl.errors import UserError
 from dist_ssl.models import dual_encoders
 from dist_ssl.models.backbones import (
@@ -73,8 +73,8 @@ def initial_weights(
     for key, values in (("mean", views.mean), ("std", views.std)):
         if values and len(values) != pixels.channels:
             raise UserError(
-                f"views.{key} has {len(values)} value(s), and the images have {pixels.channels} "
-                "channel(s). Give one for each, or null."
+                f"views.{key} has {counted(len(values), 'value')}, and the images have "
+                f"{counted(pixels.channels, 'channel')}. Give one for each, or null."
             )
     return replace(spec, mean=views.mean or mean, std=views.std or std, pixels=pixels), weights
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from dist_ssl.console import counted
 from dist_ssl.models.backbones import BackboneSpec
 
 
@@ -19,7 +20,7 @@ def describe(spec: BackboneSpec) -> str:
         colour = " as RGB" if pixels.colour else ""
         ranges = listed([f"{low:g} to {high:g}" for low, high in pixels.ranges])
         parts = [
-            f"{pixels.channels} channel(s) of {pixels.dtype}{colour}{bands}",
+            f"{counted(pixels.channels, 'channel')} of {pixels.dtype}{colour}{bands}",
             "each file in its own range" if pixels.per_file else f"range {ranges}",
         ]
     for words, values in (("no data at", pixels.no_data), ("saturated at", pixels.ceilings)):

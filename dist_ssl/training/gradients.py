@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from dist_ssl.distributed.reducer import Reducer
+from dist_ssl.distributed.world import World
 from dist_ssl.methods.base import Encoded, Output
 from dist_ssl.models.buffers import Buffers
 from dist_ssl.training.chunks import Chunks
@@ -29,11 +30,10 @@ Slopes = list[Tensor | None]
 
 
 class Gradients:
-    def __init__(
-        self, network: Network, chunks: Chunks, replayer: Replayer, device: torch.device
-    ) -> None:
+    def __init__(self, network: Network, chunks: Chunks, replayer: Replayer, world: World) -> None:
+        device = world.device
         self._chunks, self._replayer, self._fixed = chunks, replayer, Fixed(device)
-        self.reducer = Reducer(network, ranks_use_the_same=network.is_built_in)
+        self.reducer = Reducer(network, world.groups, ranks_use_the_same=network.is_built_in)
         self._rows = torch.from_numpy(chunks.rows).to(device)
         self._at_start, self._after_passes = Buffers(network), Buffers(network)
         # Blocks that run again in the backward pass would move their statistics twice.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from dist_ssl.distributed.collectives import Shares, groups
+from dist_ssl.distributed.collectives import Shares, as_if_alone
 from dist_ssl.distributed.hardware import Hardware, is_out_of_memory
 from dist_ssl.errors import UserError
 from dist_ssl.methods.base import Encoded
@@ -33,7 +33,7 @@ def fits(
     state: State, chunks: Chunks, schedule: Schedule, hardware: Hardware, node_ranks: int
 ) -> bool:
     with ExitStack() as stack:
-        stack.enter_context(groups.muted())
+        stack.enter_context(as_if_alone())
         stack.callback(Buffers(state.network).save())
         # A method may move parameters of its own in `forward`.
         stack.callback(state.network.method.load_state_dict, host_copy(state.network.method))

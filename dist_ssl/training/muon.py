@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from dist_ssl.distributed.collectives import groups, world_size
+from dist_ssl.distributed.collectives import world_size
 from dist_ssl.training.optimizers import AdamW, Group, Update, decay, descend
 
 _LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.7750, 2.0315
@@ -128,7 +128,7 @@ class Muon(AdamW):
         if world_size() > 1:
             # All but one rank add zeros, so a sum of the bits is exact. A gather would have to pad
             # each rank's part to the largest matrix.
-            dist.all_reduce(flat.view(torch.int32), group=groups.device)
+            dist.all_reduce(flat.view(torch.int32))
         parts = flat.to(weights[0].dtype).split(counts)
         return [
             part.view(weight.movedim(1, -1).shape).movedim(-1, 1)

@@ -10,6 +10,7 @@ from torch import nn
 from dist_ssl.config.fields import names_a_class
 from dist_ssl.config.releases import Behaviour
 from dist_ssl.config.schema import Config
+from dist_ssl.console import counted
 from dist_ssl.data.views.growth import sizes_by_stage
 from dist_ssl.distributed.batch_norm import PassContext, spread_batch_norm
 from dist_ssl.distributed.hardware import Hardware, is_out_of_memory
@@ -210,7 +211,8 @@ def _method(config: Config, feature_dim: int, behaviour: Behaviour) -> Method:
             f"The heads of {name} do not fit in memory. Lower method.hidden_dim or method.out_dim."
         ) from None
     if config.views.main_crops != (wanted := 1 if method.takes_one_view else 2):
-        raise UserError(f"{name} takes {wanted} main view(s). Set views.main_crops={wanted}.")
+        views = counted(wanted, "main view")
+        raise UserError(f"{name} takes {views}. Set views.main_crops={wanted}.")
     if config.views.small_crops and not method.takes_small_crops:
         raise UserError(f"{name} takes two views. Set views.small_crops=0.")
     if config.optim.freeze_backbone_epochs and not any(

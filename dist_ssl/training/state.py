@@ -11,7 +11,6 @@ from torch import Tensor
 from dist_ssl.config.schema import Config
 from dist_ssl.console import say
 from dist_ssl.data.views.growth import ViewSizes
-from dist_ssl.distributed.collectives import groups
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import Failure, UserError
@@ -176,7 +175,7 @@ class State:
             self._make_moments(types)
         for tensors in (self.network.state_dict(), self._moments()):
             for name in sorted(tensors):
-                dist.broadcast(tensors[name], 0, group=groups.device)
+                dist.broadcast(tensors[name], 0, group=world.groups.device)
 
     def _moments(self) -> dict[str, Tensor]:
         return {

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from dist_ssl.compiling import Compiler
 from dist_ssl.data.loading.loader import Batch
-from dist_ssl.distributed.collectives import world_size
+from dist_ssl.distributed.batch_norm import connect_batch_norm
 from dist_ssl.distributed.hardware import Hardware
+from dist_ssl.distributed.world import World
 from dist_ssl.randomness import Purpose, mix
 from dist_ssl.training.chunks import Chunks
 from dist_ssl.training.gradients import Gradients
@@ -37,16 +38,17 @@ class Step:
     """Each call is a collective, and reads nothing from the device."""
 
     def __init__(
-        self, state: State, schedule: Schedule, chunks: Chunks, hardware: Hardware
+        self, state: State, schedule: Schedule, chunks: Chunks, hardware: Hardware, world: World
     ) -> None:
         self.state, self.schedule, self.chunks, self.hardware = state, schedule, chunks, hardware
         network, setting = state.network, state.config.train.replay
+        connect_batch_norm(network, world.groups)
         self.sizes = state.view_sizes(schedule.total_steps)
         is_on = setting is True or (
-            setting == "auto" and network.is_built_in and hardware.may_replay(world_size())
+            setting == "auto" and network.is_built_in and hardware.may_replay(world.size)
         )
         self.replayer = Replayer(
-            network, network.method, hardware.device, is_on=is_on, insists=setting is True
+            network, network.method, world, is_on=is_on, insists=setting is True
         )
         self.compiler = Compiler(for_tapes=is_on) if hardware.compiles else None
         self._compiled_for: set[tuple[bool, int]] = set()
@@ -54,7 +56,7 @@ class Step:
             Inputs(state, chunks, self.sizes, hardware),
             Fixed(hardware.device),
         )
-        self.gradients = Gradients(network, chunks, self.replayer, hardware.device)
+        self.gradients = Gradients(network, chunks, self.replayer, world)
         followers = list(network.method.followers)
         if network.teacher is not None:
             followers.append((network.teacher, network.backbone))

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from dist_ssl import all_gather, losses
 from dist_ssl.config.loading import load_config
 from dist_ssl.data.catalogue.indexing import Search, open_dataset
-from dist_ssl.distributed.batch_norm import PassContext, spread_batch_norm
+from dist_ssl.distributed.batch_norm import PassContext, connect_batch_norm, spread_batch_norm
 from dist_ssl.distributed.collectives import Shares, sum_over_ranks
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.normalising import Rows
@@ -99,6 +99,7 @@ def check_batch_norm(world):
             nn.init.normal_(stock.weight)
             ours = copy.deepcopy(stock)
             spread_batch_norm(ours, PassContext(Rows(2, present, (len(first), len(second)))))
+            connect_batch_norm(ours, world.groups)
             images, upstream = torch.rand(2, 16, 4, 3, 3).to(dtype)
             images[3:12] += 5  # dark on the first rank, bright on the second
             whole = images.contiguous(memory_format=torch.channels_last).requires_grad_()

@@ -13,7 +13,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from dist_ssl.config.loading import load_config
 from dist_ssl.data.catalogue.indexing import Search, open_dataset
 from dist_ssl.distributed import network
-from dist_ssl.distributed.collectives import groups
 from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import joining
 from dist_ssl.job.monitoring.monitor import Monitor
@@ -56,7 +55,7 @@ class Collectives(TorchDispatchMode):
 
 
 def calls_in_a_step(world, shards):
-    counts = {}
+    counts, groups = {}, world.groups
     names = {groups.batch_norm.group_name: "batch norm", groups.device.group_name: "device"}
     resnet = ["model.backbone=resnet50", "train.batch_size=4", "train.precision=fp32"]
     for name, settings in {**METHODS, "chunks": ["train.chunk_size=5"], "resnet50": resnet}.items():

@@ -45,7 +45,7 @@ def test_the_log_and_the_reports_first_picture_show_how_the_data_was_read(tmp_pa
     page = (run.path / "report.html").read_text()
     assert line in capsys.readouterr().err and "<b>train" not in page
     first = html.unescape(page[: page.index("<img")])
-    assert line in first and "Pixels: 2 channel(s) of uint16; range " in first
+    assert line in first and "Pixels: 2 channels of uint16; range " in first
     sheet = np.asarray(Image.open(run.path / "pictures/data.jpg"))
     assert sheet.shape[0] == 3 * 100 - 4 and sheet[100:196, :96].std() > 30
 

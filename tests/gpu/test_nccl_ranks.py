@@ -61,7 +61,7 @@ def test_a_stop_and_a_resume_on_another_count(tmp_path, shards, device, path):
         assert job.wait() == [128 + signal.SIGTERM] * 2
     assert status(moved)["state"] == "interrupted"
     log = train(moved, shards, *settings, *own, ranks=3, as_nodes=True).succeeds().stderr
-    assert f"3 rank(s) on {device}" in log and ("now replayed" in log) == (path == "replayed")
+    assert f"3 ranks on {device}" in log and ("now replayed" in log) == (path == "replayed")
     assert column(moved, "loss") == pytest.approx(column(alone, "loss"), abs=1e-8)
     assert_same_state(alone, moved, 1e-8)
 

@@ -58,7 +58,7 @@ def test_tiles_go_through_pack_two_ranks_embed_and_export(tmp_path):
     words = [f"{key}={it}" for key, it in (QUICK | settings).items()]
     run = tmp_path / "two"
     job = Job("train", TINY, f"data.train={shards}", f"run_dir={run}", *words, ranks=2).succeeds()
-    assert "Pixels: 6 channel(s) of uint16; range " in job.stderr
+    assert "Pixels: 6 channels of uint16; range " in job.stderr
     assert "Drawing" not in job.stderr
     for name in ("pairs.jpg", "neighbours-00000002.jpg"):
         assert np.asarray(Image.open(run / "pictures" / name))[:96].std() > 30

@@ -59,7 +59,7 @@ def bare_step(world, *settings, config=TINY):
         len(config.views.sizes),
         apart=state.network.depends_on_chunks,
     )
-    return Step(state, Schedule(config, steps_per_epoch=4), chunks, hardware)
+    return Step(state, Schedule(config, steps_per_epoch=4), chunks, hardware, world)
 
 
 def random_batch(step):

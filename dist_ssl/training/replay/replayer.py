@@ -8,12 +8,10 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
-import torch
-import torch.distributed as dist
 from torch import nn
 
 from dist_ssl.console import say
-from dist_ssl.distributed.collectives import groups, world_size
+from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
 from dist_ssl.training.replay.cuda_graph import CudaGraphs
 from dist_ssl.training.replay.python_state import attributes, first_change, python_state
@@ -40,14 +38,14 @@ class Replayer:
         self,
         network: nn.Module,
         method: nn.Module,
-        device: torch.device,
+        world: World,
         *,
         is_on: bool,
         insists: bool,
     ) -> None:
-        self._network, self._method, self._device = network, method, device
+        self._network, self._method, self._world = network, method, world
         self.is_on, self._insists = is_on, insists
-        self.graphs = CudaGraphs(device) if is_on and device.type == "cuda" else None
+        self.graphs = CudaGraphs(world.device) if is_on and world.device.type == "cuda" else None
         self.replayed_steps = 0
         self._form: Hashable = None
         self._steps = self._steps_of_form = 0
@@ -80,7 +78,9 @@ class Replayer:
         is_checked = is_proven and self.is_on
         if is_checked and (name := first_change(self._method_attributes, attributes(self._method))):
             self._give_up(f"it keeps state in Python ({name})")
-        waits = self.graphs and world_size() > 1 and self._steps < _STEPS_BEFORE_A_GRAPH_WITH_DDP
+        waits = (
+            self.graphs and self._world.size > 1 and self._steps < _STEPS_BEFORE_A_GRAPH_WITH_DDP
+        )
         self._is_replay, self.has_run_python = self.is_on and is_proven and not waits, False
         before = python_state(self._network) if self.keeps_places and not is_proven else None
         yield
@@ -88,7 +88,7 @@ class Replayer:
             # It says more than the difference between two tapes that it causes.
             self._flaw = f"it keeps state in Python ({name})"
         if self.is_on and not is_proven:
-            self._flaw = _first_of_any_rank(self._flaw)
+            self._flaw = self._world.first_message(self._flaw)
             self._method_attributes = attributes(self._method)
         self._steps += 1
         self._steps_of_form += 1
@@ -108,7 +108,7 @@ class Replayer:
         self.has_run_python = True
         if not self.keeps_places or self._steps_of_form >= STEPS_BEFORE_A_REPLAY:
             return work()
-        tape = Tape(work, self._device)
+        tape = Tape(work, self._world.device)
         first = self._tapes.setdefault(key, tape)
         self._flaw = self._flaw or tape.flaw
         if tape is not first:
@@ -140,7 +140,7 @@ class Replayer:
             fault = str(error).partition("\n")[0]
         self.has_run_python = True
         # All ranks must capture a collective, or none.
-        if fault := _first_of_any_rank(fault):
+        if fault := self._world.first_message(fault):
             say(f"The step could not be recorded ({fault}). It goes on without replays.")
             self._turn_off()
             raise RecordingFailed
@@ -158,16 +158,3 @@ class Replayer:
     def _turn_off(self) -> None:
         self.is_on, self._is_replay, self._flaw = False, False, None
         self.forget()
-
-
-def _first_of_any_rank(text: str | None) -> str | None:
-    """A collective on the host."""
-    if world_size() == 1:
-        return text
-    first = torch.tensor([dist.get_rank() if text else world_size()], device="cpu")
-    dist.all_reduce(first, dist.ReduceOp.MIN, group=groups.host)
-    if int(first) == world_size():
-        return None
-    box = [text]
-    dist.broadcast_object_list(box, src=int(first), group=groups.host)
-    return box[0]
