@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dist_ssl.config.effects import refuse_idle
+from dist_ssl.config.effects import refuse_unused
 from dist_ssl.config.fields import is_bucket, path_or_bucket
 from dist_ssl.config.loading import (
     RUNS_STATUS,
@@ -72,7 +72,7 @@ def train(
         with as_a_rank(loaded.train.timeout) as world:
             from dist_ssl.job.launch import launch
 
-            loaded = completed(loaded, config, overrides or {}, world, dataset)
+            loaded = with_implied_settings(loaded, config, overrides or {}, world, dataset)
             return launch(loaded, config_name(config), world, backbone, dataset)
 
 
@@ -90,9 +90,8 @@ def evaluate(
         timeout = early_settings(overrides or {}).train.timeout
     with as_a_rank(timeout) as world:
         from dist_ssl.evaluation.scoring import score
-        from dist_ssl.job.untrained import start_on
 
-        return score(model, overrides or {}, world, backbone, start_on)
+        return score(model, overrides or {}, world, backbone)
 
 
 def embed(
@@ -111,9 +110,8 @@ def embed(
     overrides = overrides or {}
     with _each_sample("embed", model, data, out, overrides, dataset) as (images, folder, world):
         from dist_ssl.evaluation.embed import embed as write_embeddings
-        from dist_ssl.job.untrained import start_on
 
-        return write_embeddings(model, images, folder, overrides, world, backbone, start_on)
+        return write_embeddings(model, images, folder, overrides, world, backbone)
 
 
 def predict(
@@ -131,7 +129,7 @@ def predict(
     """
     overrides = overrides or {}
     with met_by_every_rank():
-        refuse_idle(overrides, ["eval.patches", "eval.maps"])
+        refuse_unused(overrides, ["eval.patches", "eval.maps"])
     with _each_sample("predict", model, data, out, overrides, dataset) as (images, folder, world):
         from dist_ssl.evaluation.predict import predict as write_predictions
 
@@ -236,10 +234,10 @@ def load_anywhere(config: ConfigSource, overrides: Overrides) -> Config:
         return load_config(copy / name, overrides)
 
 
-def completed(
+def with_implied_settings(
     loaded: Config, config: ConfigSource, overrides: Overrides, world: "World", dataset: Any = None
 ) -> Config:
-    """With the settings that follow from its model and its data. A collective."""
+    """Those that follow from its model and its data. A collective."""
     from dist_ssl.job.implied import implied_settings
 
     implied = implied_settings(loaded, dataset, world)

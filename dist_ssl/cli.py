@@ -16,7 +16,7 @@ import typer
 from dist_ssl import api
 from dist_ssl.config.fields import local_path, path_or_bucket
 from dist_ssl.config.loading import build_data
-from dist_ssl.console import count_bytes, printable, say, show
+from dist_ssl.console import SafeStream, count_bytes, counted, printable, say, show
 from dist_ssl.distributed.processes.collector import collect_old_objects_rarely
 from dist_ssl.distributed.processes.ranks import Ranks
 from dist_ssl.distributed.processes.signals import catching_stop_signals, die_with
@@ -74,9 +74,9 @@ def pack(
     shards = pack_images(
         source, place, shard_size, max_side, groups=groups, label_field=label_field, settings=data
     )
-    samples, size = sum(it.count or 0 for it in shards), sum(it.size or 0 for it in shards)
-    what = f"{samples:,} {'groups' if groups else 'images'}"
-    show(f"Packed {what} into {len(shards):,} shards ({count_bytes(size)}) in {place}")
+    samples = counted(sum(shard.count or 0 for shard in shards), "group" if groups else "image")
+    size = count_bytes(sum(shard.size or 0 for shard in shards))
+    show(f"Packed {samples} into {counted(len(shards), 'shard')} ({size}) in {place}")
 
 
 @app.command()
@@ -96,7 +96,7 @@ def index(
     dataset = open_dataset(Search(data.train or [], data, thorough=True, groups=True), Ranks())
     if manifest:
         write_new(manifest, [shard for shard in dataset.shards if not shard.skipped])
-    show(f"{len(dataset)} samples in {len(dataset.shards)} shards")
+    show(f"{counted(len(dataset), 'sample')} in {counted(len(dataset.shards), 'shard')}")
 
 
 @app.command()
@@ -132,7 +132,7 @@ def compare(
     from dist_ssl.runs.reporting.comparison import compare_runs
     from dist_ssl.runs.reporting.comparison_views import as_text, write_page
 
-    comparison = compare_runs(path_or_bucket(it, "PATH") for it in paths)
+    comparison = compare_runs(path_or_bucket(path, "PATH") for path in paths)
     if html:
         write_page(comparison, local_path(html, "--html"))
         say(f"Wrote {html}")
@@ -220,7 +220,7 @@ def doctor(
             from dist_ssl.doctor import examine
 
             if config and loaded:
-                loaded = api.completed(loaded, config, settings or [], world)
+                loaded = api.with_implied_settings(loaded, config, settings or [], world)
             examine(loaded, world, show)
 
     _as_a_job(check)
@@ -278,6 +278,8 @@ def _tell_the_launch_script(fault: Failure) -> None:
 
 def main() -> None:
     collect_old_objects_rarely()
+    if not SafeStream(sys.stderr).isatty():  # The hub would draw its bars into a job's log.
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if "TORCHELASTIC_RUN_ID" in os.environ:
         die_with(os.getppid())
     try:

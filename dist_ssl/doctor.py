@@ -8,7 +8,6 @@ import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from socket import gethostname
@@ -19,7 +18,7 @@ import torch
 import dist_ssl
 from dist_ssl.config.fields import is_url
 from dist_ssl.config.schema import Config
-from dist_ssl.console import count_bytes
+from dist_ssl.console import count_bytes, counted
 from dist_ssl.data.catalogue.indexing import Search, open_dataset
 from dist_ssl.distributed.collectives import sum_over_ranks
 from dist_ssl.distributed.driver import missing_kernels
@@ -50,12 +49,13 @@ class Finding(NamedTuple):
 
 def examine(config: Config | None, world: World, show: Callable[[str], None]) -> None:
     """A collective. Raises if there is a problem; notes are not problems."""
-    problems = 0
+    verdicts = []
     for finding in _findings(config, world):
         show(f"{finding.verdict:<8} {finding.topic:<14} {finding.text}")
-        problems += finding.verdict == PROBLEM
-    if problems:
-        raise UserError(f"doctor found {problems} problem(s), listed above.").on_all_ranks()
+        verdicts.append(finding.verdict)
+    if PROBLEM in verdicts:
+        problems = counted(verdicts.count(PROBLEM), "problem")
+        raise UserError(f"doctor found {problems}, listed above.").on_all_ranks()
 
 
 def _findings(config: Config | None, world: World) -> Iterator[Finding]:
@@ -63,7 +63,7 @@ def _findings(config: Config | None, world: World) -> Iterator[Finding]:
     run_dir = Path(config.run_dir if config and config.run_dir else "runs").absolute()
     if config and in_bucket:
         run_dir = working_copy(config)
-    nearest = next(path for path in (run_dir, *run_dir.parents) if path.is_dir())
+    nearest = _nearest_folder(run_dir)
     nodes = world.gather(_of_this_node(world, nearest, config) if world.local_rank == 0 else [])
     for alike in zip(*filter(None, nodes), strict=True):
         yield from dict.fromkeys(alike)
@@ -79,6 +79,10 @@ def _findings(config: Config | None, world: World) -> Iterator[Finding]:
         yield from _of_config(config, world)
 
 
+def _nearest_folder(path: Path) -> Path:
+    return next(folder for folder in (path, *path.parents) if folder.is_dir())
+
+
 def _of_this_node(world: World, run_folder: Path, config: Config | None) -> list[Finding]:
     # A source tree that is not installed has no metadata.
     packages = [f"dist-ssl {dist_ssl.__version__}"]
@@ -90,15 +94,11 @@ def _of_this_node(world: World, run_folder: Path, config: Config | None) -> list
     ]
     cache = Path((config and config.data.cache_dir) or tempfile.gettempdir())
     for topic, path, fix in (
-        (
-            "shared memory",
-            Path("/dev/shm"),
-            "NCCL needs more: docker run --shm-size=8g.",
-        ),
+        ("shared memory", Path("/dev/shm"), "NCCL needs more: docker run --shm-size=8g."),
         ("disk", run_folder, "Make room, or choose another run_dir."),
         ("cache disk", cache, "For remote shards, set data.cache_dir to a larger disk."),
     ):
-        free = shutil.disk_usage(next(it for it in (path, *path.parents) if it.exists())).free
+        free = shutil.disk_usage(_nearest_folder(path)).free
         text = f"{count_bytes(free)} free in {path} on {gethostname()}"
         findings.append(
             Finding(OK, topic, text)
@@ -119,9 +119,8 @@ def _devices(world: World, config: Config | None) -> Finding:
         )
     if fault := missing_kernels(world.device):
         return Finding(PROBLEM, "devices", fault)
-    if not (shutil.which("gcc") or shutil.which("clang")) and not (
-        config and config.train.compile is False
-    ):
+    may_compile = not config or config.train.compile is not False
+    if may_compile and not (shutil.which("gcc") or shutil.which("clang")):
         return Finding(
             PROBLEM, "devices", "torch.compile needs gcc. Install it, or set train.compile=false."
         )
@@ -153,7 +152,7 @@ def _time_sums(size: int, rounds: int, world: World) -> tuple[list[float], bool]
         total = sum_over_ranks(own)
         total[0].item()  # Waits for the device.
         seconds.append(time.perf_counter() - started)
-        right &= bool((total == expected).all())
+        right = right and bool((total == expected).all())
     return seconds, right
 
 
@@ -179,26 +178,20 @@ def _collective(world: World) -> Finding:
     )
 
 
-@contextmanager
-def _marker(folder: Path, world: World) -> Iterator[Path]:
-    path = folder / f".dist-ssl-doctor-{world.gather(uuid.uuid4().hex)[0]}"
-    world.on_first(path.touch)
-    try:
-        yield path
-    finally:
-        world.on_first(path.unlink)
-
-
 def _run_folder(folder: Path, world: World) -> Finding:
-    def sees(path: Path) -> bool:
+    def sees_marker() -> bool:
         deadline = time.monotonic() + _SECONDS_FOR_A_FILE_TO_SHOW
-        while not path.exists() and time.monotonic() < deadline:
+        while not marker.exists() and time.monotonic() < deadline:
             time.sleep(0.2)
-        return path.exists()
+        return marker.exists()
 
+    marker = folder / f".dist-ssl-doctor-{world.gather(uuid.uuid4().hex)[0]}"
     try:
-        with _marker(folder, world) as path:
-            seen = world.gather((gethostname(), world.on_each(lambda: sees(path))))
+        world.on_first(marker.touch)
+        try:
+            seen = world.gather((gethostname(), world.on_each(sees_marker)))
+        finally:
+            world.on_first(marker.unlink)
     except Failure as fault:
         return Finding(
             PROBLEM, "run folder", f"Cannot write to {folder} ({fault}). Choose another run_dir."
@@ -245,7 +238,8 @@ def _of_config(config: Config, world: World) -> Iterator[Finding]:
                     search = Search(sources, config.data, whole_names=True, label_field=label_field)
                     found = open_dataset(search, world)
                 datasets[topic] = found
-                yield Finding(OK, topic, f"{len(found):,} samples in {len(found.shards):,} shards")
+                size = f"{counted(len(found), 'sample')} in {counted(len(found.shards), 'shard')}"
+                yield Finding(OK, topic, size)
         if datasets.keys() - {"data.train"}:
             topic = "labels"
             needs, trained_on = Needs.of(config.method), datasets.get("data.train")

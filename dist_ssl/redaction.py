@@ -67,7 +67,7 @@ def redact(text: str) -> str:
 def redact_tree(value: Any) -> Any:
     """A JSON-like tree without the keys that hold secrets, and with its texts redacted."""
     if isinstance(value, dict):
-        return {key: redact_tree(it) for key, it in value.items() if not _is_secret(key, it)}
+        return {key: redact_tree(item) for key, item in value.items() if not _is_secret(key, item)}
     if isinstance(value, list | tuple):
         return [redact_tree(item) for item in value]
     if not isinstance(value, str) or re.fullmatch(r"/[^?@]*", value):

@@ -104,7 +104,7 @@ def as_begun(saved: Config, wanted: Config, start: str | None = None) -> tuple[C
 
     def distance(meaning: Config) -> tuple[int, ...]:
         keys = _changed(saved, meaning)
-        return sum(is_fixed(it, start) for it in keys), sum(map(is_fixed, keys)), len(keys)
+        return sum(is_fixed(key, start) for key in keys), sum(map(is_fixed, keys)), len(keys)
 
     begun = min(wanted.meanings(), key=distance)
     kept = [f"{key}={old!r} (now {new!r})" for key, (old, new) in _changed(begun, wanted).items()]
@@ -125,7 +125,7 @@ def check_changes(
     refused = "; ".join(line for key, line in lines.items() if is_fixed(key, start))
     if not refused:
         return [lines[key] for key in _NOTED if key in lines]
-    ways = [way for way in (BRANCH, CONTINUATION) if not any(is_fixed(it, way) for it in lines)]
+    ways = [way for way in (BRANCH, CONTINUATION) if not any(is_fixed(key, way) for key in lines)]
     alone = "To start from the backbone's weights alone, use model.init."
     if start == BRANCH:
         way_out = f"To start again at step 0 with all its networks, use {CONTINUATION} instead."

@@ -7,7 +7,7 @@ from dist_ssl.config.changes import flatten
 from dist_ssl.config.methods import CaptionSettings
 from dist_ssl.config.pixel_format import PixelFormat
 from dist_ssl.config.schema import Config
-from dist_ssl.config.trees import Overrides, dotted, merge, of_overrides
+from dist_ssl.config.trees import Overrides, given_keys
 from dist_ssl.errors import UserError
 
 _AUGMENTATIONS = (
@@ -19,7 +19,7 @@ _AUGMENTATIONS = (
 def check_all_take_effect(config: Config, parent: Config | None) -> None:
     """For a new run. A default, or the value of the run that it starts from, is no choice."""
     values = flatten(config)
-    for key, reason in _idle_settings(config).items():
+    for key, reason in _unused_settings(config).items():
         section, name = key.split(".")
         default = type(getattr(config, section)).model_fields[name].default
         if section == "views":
@@ -38,14 +38,14 @@ def check_as_photos(config: Config, trained_on: PixelFormat) -> None:
         )
 
 
-def refuse_idle(overrides: Overrides, idle: Collection[str]) -> None:
+def refuse_unused(overrides: Overrides, unused: Collection[str]) -> None:
     """For the commands that take a few settings from the sections that `train` has."""
-    for key in dotted(merge({}, *of_overrides(overrides))):
-        if key in idle:
+    for key in given_keys(overrides):
+        if key in unused:
             raise UserError(f"{key} would have no effect on this command. Leave it out.")
 
 
-def _idle_settings(config: Config) -> dict[str, str]:
+def _unused_settings(config: Config) -> dict[str, str]:
     optimizer, model, views = config.optim.name, config.model, config.views
     is_resnet = re.fullmatch(r"(wide_)?resnex?t\w+", model.backbone)
     conditions = {

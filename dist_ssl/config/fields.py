@@ -199,8 +199,8 @@ def _value_range(value: Any, validate: Callable[[Any], Any]) -> Any:
         ranges = validate(value)
     except ValidationError:
         raise ValueError("write auto, per_file, [low, high], or a list of such pairs") from None
-    pairs = [] if isinstance(ranges, str) else ranges if isinstance(ranges, list) else [ranges]
-    if any(low >= high for low, high in pairs):
+    pairs = [ranges] if isinstance(ranges, tuple) else ranges
+    if not isinstance(pairs, str) and any(low >= high for low, high in pairs):
         raise ValueError("low must be less than high")
     return ranges
 

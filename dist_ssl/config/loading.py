@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 from dist_ssl.config import text, trees, validation
 from dist_ssl.config.changes import is_fixed
-from dist_ssl.config.effects import refuse_idle
+from dist_ssl.config.effects import refuse_unused
 from dist_ssl.config.fields import is_url
 from dist_ssl.config.methods import settings_class
-from dist_ssl.config.schema import Config, Data, Provenance
+from dist_ssl.config.provenance import Provenance
+from dist_ssl.config.schema import Config, Data
 from dist_ssl.config.trees import Overrides, Tree
 from dist_ssl.errors import UserError
 
@@ -23,8 +24,6 @@ FORMER = Path(__file__).with_name("former.yaml")
 RUNS_CONFIG, RUNS_STATUS = "config.yaml", "status.json"
 # A preset's name, a YAML file, or what such a file would hold.
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
-
-
 # Of each pair, only one can count. Setting it clears the other, if that was set earlier.
 _LENGTHS, _STARTS = ("epochs", "steps"), ("branch_from", "continue_from")
 
@@ -75,17 +74,16 @@ def config_name(config: ConfigSource) -> str:
 def load_config(config: ConfigSource, overrides: Overrides = ()) -> Config:
     """The result also knows what the same arguments meant in earlier releases."""
     chain, last = _read_with_bases(config, Path(), ()), trees.of_overrides(overrides)
-    chosen = _keys(trees.merge({}, *(file.tree for file in chain if file.is_users), *last))
-
-    recorded = _keys(trees.merge({}, *(file.tree for file in chain if not file.preset))) - chosen
+    chosen = _keys(trees.merge(*(file.tree for file in chain if file.is_users), *last))
+    recorded = _keys(trees.merge(*(file.tree for file in chain if not file.preset))) - chosen
 
     def under(release: _Release, former: Sequence[Config] = ()) -> Config:
         files = [release.presets.get(file.preset, file.tree) for file in chain]
-        layers = _without_unused([*files, trees.merge({}, *last)])
-        tree = _with_last_rivals(layers[:-1], last)
+        layers = _without_unused([*files, trees.merge(*last)])
+        tree = _with_last_choice(layers[:-1], last)
         loaded = validation.validate(release.fill(tree), imports=True)
         inherited = _inherited(loaded, layers)
-        return loaded.noting(Provenance(chosen, recorded, inherited, tuple(former)))
+        return loaded.with_provenance(Provenance(chosen, recorded, inherited, tuple(former)))
 
     today, *earlier = _releases()
     former = []
@@ -96,21 +94,21 @@ def load_config(config: ConfigSource, overrides: Overrides = ()) -> Config:
 
 
 def build_config(tree: Tree, overrides: Overrides = ()) -> Config:
-    return validation.validate(trees.merge({}, tree, *trees.of_overrides(overrides)), imports=False)
+    return validation.validate(trees.merge(tree, *trees.of_overrides(overrides)), imports=False)
 
 
 def build_data(source: Any, overrides: Overrides = ()) -> Data:
     """The `data` section for one source. Does not import torch."""
     layers = trees.of_overrides({"data.train": source}) + trees.of_overrides(overrides)
-    data = validation.check_all_but_the_method(trees.merge({}, *layers)).data
-    given = trees.dotted(trees.merge({}, *layers[1:]))
-    refuse_idle(overrides, [key for key in given if key == "data.train" or key[:5] != "data."])
+    data = validation.check_all_but_the_method(trees.merge(*layers)).data
+    others = [key for key in trees.given_keys(overrides) if not key.startswith("data.")]
+    refuse_unused(overrides, ["data.train", *others])
     return data
 
 
 def early_settings(overrides: Overrides) -> Config:
     """For what comes before a model is open, and its own settings are known. Has no method."""
-    given = trees.merge({}, *trees.of_overrides(overrides))
+    given = trees.merge(*trees.of_overrides(overrides))
     return validation.check_all_but_the_method(
         {key: given.get(key, {}) for key in ("data", "train")}
     )
@@ -163,15 +161,17 @@ def _find(config: object, folder: Path) -> Path:
 
 
 def _keys(tree: Tree) -> frozenset[str]:
-    sections = {name: it for name, it in tree.items() if isinstance(it, dict)}
-    return frozenset(tree) | {f"{name}.{key}" for name, it in sections.items() for key in it}
+    return frozenset([*tree, *trees.dotted(tree)])
 
 
-def _with_last_rivals(files: list[Tree], overrides: list[Tree]) -> Tree:
-    """All merged. Two starts in one file, or among the overrides, stay, and are refused."""
-    tree = trees.merge({}, *files, *overrides)
+def _with_last_choice(files: list[Tree], overrides: list[Tree]) -> Tree:
+    """All merged, with only the last length and the last start that were given.
+
+    Two starts in one file, or among the overrides, both stay, and so are refused.
+    """
+    tree = trees.merge(*files, *overrides)
     lengths = [key for layer in (*files, *overrides) for key in _given(layer, _LENGTHS)]
-    starts = [_given(layer, _STARTS) for layer in (*files, trees.merge({}, *overrides))]
+    starts = [_given(layer, _STARTS) for layer in (*files, trees.merge(*overrides))]
     cleared = ["steps"] if lengths[-1:] == ["epochs"] else []
     cleared += [key for key in _STARTS if key not in next(filter(None, reversed(starts)), _STARTS)]
     return trees.merge(tree, {"train": dict.fromkeys(cleared)})
@@ -186,7 +186,7 @@ def _given(layer: Tree, keys: Sequence[str]) -> list[str]:
 
 def _without_unused(layers: list[Tree]) -> list[Tree]:
     """Drop what a preset or base sets for another method, and the last method has no use for."""
-    whole = trees.merge({}, *layers)
+    whole = trees.merge(*layers)
     validation.check_sections(whole)
     name, kept = validation.method_name(whole), []
     meant_for = name
@@ -196,9 +196,9 @@ def _without_unused(layers: list[Tree]) -> list[Tree]:
             if meant_for != name:
                 # Other mistakes show before the methods bring torch in.
                 validation.check_all_but_the_method(whole)
-                theirs, ours = (settings_class(it).model_fields for it in (meant_for, name))
-                used = {key: it for key, it in given.items() if key in ours or key not in theirs}
-                layer = layer | {"method": used}
+                theirs = settings_class(meant_for).model_fields.keys()
+                unused = theirs - settings_class(name).model_fields.keys()
+                layer = layer | {"method": {key: given[key] for key in given if key not in unused}}
         kept.append(layer)
     return kept
 
@@ -206,13 +206,14 @@ def _without_unused(layers: list[Tree]) -> list[Tree]:
 def _inherited(config: Config, layers: list[Tree]) -> dict[str, Tree]:
     """The method's own defaults for the keys whose last value was meant for another method."""
     name, method = config.method.name, type(config.method)
+    fields = method.model_fields.items()
     own = {
-        "method": {key: it.default for key, it in method.model_fields.items() if key != "name"},
+        "method": {key: field.default for key, field in fields if key != "name"},
         "views": trees.from_python(method.view_defaults(config.views.size)),
     }
     meant_for, inherited = name, {section: dict[str, Any]() for section in own}
     for layer in layers:
-        sections = {key: it for key, it in layer.items() if key in own and isinstance(it, dict)}
+        sections = {key: layer[key] for key in own if isinstance(layer.get(key), dict)}
         meant_for = sections.get("method", {}).get("name") or meant_for
         for section, values in sections.items():
             for key in [key for key in values if key in own[section]]:

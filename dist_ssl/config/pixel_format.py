@@ -87,12 +87,14 @@ class PixelFormat:
 
 
 PHOTOS = PixelFormat()
-KINDS = ("8-bit", "integer", "floating-point")
+KINDS = _EIGHT_BIT, _INTEGER, _FLOAT = "8-bit", "integer", "floating-point"
 
 
 def kind_of(dtype: np.dtype) -> str:
     """Files of different kinds seldom have their values on one scale."""
-    return KINDS[0] if dtype == np.uint8 else KINDS[2] if dtype.kind == "f" else KINDS[1]
+    if dtype == np.uint8:
+        return _EIGHT_BIT
+    return _FLOAT if dtype.kind == "f" else _INTEGER
 
 
 def _with_tuples(value: Any) -> Any:

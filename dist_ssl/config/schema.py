@@ -1,6 +1,5 @@
 """Every setting, with its default. The docstrings are the source of docs/config.md."""
 
-from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import ByteSize, Field, PrivateAttr, SerializeAsAny, model_validator
@@ -26,9 +25,11 @@ from dist_ssl.config.fields import (
 )
 from dist_ssl.config.mask_classes import MaskClassesSetting
 from dist_ssl.config.methods import MethodSettings
+from dist_ssl.config.provenance import Provenance
 from dist_ssl.redaction import redact_tree
 
 Side = Annotated[Count, Field(le=4096)]
+Hue = Annotated[Share, Field(le=0.5)]
 
 
 class Data(Section):
@@ -97,12 +98,7 @@ class Views(Section):
     """Probability of an up-down flip."""
     quarter_turns: bool = False
     """Turn each view by 0, 90, 180 or 270 degrees."""
-    jitter: tuple[NotNegative, NotNegative, NotNegative, Annotated[Share, Field(le=0.5)]] = (
-        0.8,
-        0.8,
-        0.8,
-        0.2,
-    )
+    jitter: tuple[NotNegative, NotNegative, NotNegative, Hue] = (0.8, 0.8, 0.8, 0.2)
     """Strength for brightness, contrast, saturation and hue; without colour, see `colour`."""
     jitter_probability: Share = 0.8
     """Probability that a view gets the jitter."""
@@ -292,20 +288,6 @@ class WandB(Section):
     """Upload the final backbone."""
 
 
-@dataclass(frozen=True)
-class Provenance:
-    """Where a loaded config's values came from. It is neither saved nor compared."""
-
-    # The dotted keys that the user set.
-    chosen: frozenset[str] = frozenset()
-    # Those that a run's config.yaml gives, whoever chose them.
-    recorded: frozenset[str] = frozenset()
-    # By section: the method's own defaults for the keys that were set for another method.
-    inherited: dict[str, dict[str, Any]] = field(default_factory=dict)
-    # What the same command meant in earlier releases, from the newest to the oldest.
-    former: tuple["Config", ...] = ()
-
-
 class Config(Section):
     run_dir: PathOrBucket | None = None
     """A folder, `s3://` or `gs://`; null is `runs/<config name>-<hash of the fixed settings>`."""
@@ -342,7 +324,11 @@ class Config(Section):
             raise ValueError(f"Each image gives a single view (views.main_crops). Set {off}")
         return self
 
-    def noting(self, provenance: Provenance) -> "Config":
+    def replacing(self, section: str, **values: Any) -> "Config":
+        """A copy with other values in one section. They are not validated."""
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
+
+    def with_provenance(self, provenance: Provenance) -> "Config":
         config = self.model_copy()
         config._provenance = provenance
         return config
@@ -350,7 +336,7 @@ class Config(Section):
     def meanings(self) -> "list[Config]":
         """This config, then what its command meant in each earlier release."""
         former = self._provenance.former
-        return [self, *(it.model_copy(update={"run_dir": self.run_dir}) for it in former)]
+        return [self, *(config.model_copy(update={"run_dir": self.run_dir}) for config in former)]
 
     def was_chosen(self, key: str) -> bool:
         """By the user's own file, dict or overrides, and not by a preset or a default."""
@@ -362,14 +348,7 @@ class Config(Section):
 
     def inherited_settings(self) -> list[str]:
         """Log lines on the values that a preset or base chose for another method."""
-        values = self.saved()
-        return [
-            f"{section}.{key} is {values[section][key]}, inherited from settings for another "
-            f"method; {self.method.name}'s own default is {default}."
-            for section, defaults in self._provenance.inherited.items()
-            for key, default in defaults.items()
-            if values[section][key] != default
-        ]
+        return self._provenance.describe_inherited(self.saved())
 
     def saved(self) -> dict[str, Any]:
         """The form that is stored and logged: no credentials, and no `stop_at_step`."""
@@ -377,7 +356,7 @@ class Config(Section):
 
 
 SECTIONS: dict[str, type[Section]] = {
-    name: it.annotation
-    for name, it in Config.model_fields.items()
-    if isinstance(it.annotation, type) and issubclass(it.annotation, Section)
+    name: field.annotation
+    for name, field in Config.model_fields.items()
+    if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
 }

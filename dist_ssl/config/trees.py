@@ -13,13 +13,13 @@ Tree = dict[str, Any]
 Overrides = Sequence[str] | Mapping[str, Any]
 
 
-def merge(under: Tree, *layers: Tree) -> Tree:
+def merge(*layers: Tree) -> Tree:
     """Later layers win. An empty section changes nothing, and empty `args` clear those before."""
+    merged: Tree = {}
     for layer in layers:
-        under = _merge(
-            under, {k: v for k, v in layer.items() if v is not None or k not in SECTIONS}
-        )
-    return under
+        empty = [name for name in SECTIONS if layer.get(name) is None]
+        merged = _merge(merged, {key: value for key, value in layer.items() if key not in empty})
+    return merged
 
 
 def _merge(under: Tree, over: Tree) -> Tree:
@@ -49,6 +49,11 @@ def of_overrides(overrides: Overrides) -> list[Tree]:
     return [_nest(*pair) for pair in _read(overrides)]
 
 
+def given_keys(overrides: Overrides) -> list[str]:
+    """Dotted, however the overrides nest them."""
+    return list(dotted(merge(*of_overrides(overrides))))
+
+
 def followed_by(overrides: Overrides, more: Mapping[str, Any]) -> dict[str, Any]:
     """Both as one, in their order. Of two values for one key, the later stays."""
     pairs = overrides.items() if isinstance(overrides, Mapping) else _read(overrides)
@@ -60,7 +65,7 @@ def followed_by(overrides: Overrides, more: Mapping[str, Any]) -> dict[str, Any]
 
 
 def _read(overrides: Sequence[str]) -> list[tuple[str, Any]]:
-    if isinstance(overrides, str) or not all(isinstance(it, str) for it in overrides):
+    if isinstance(overrides, str) or not all(isinstance(item, str) for item in overrides):
         raise UserError('Overrides are a dict of dotted keys, such as {"optim.lr": 1e-3}.')
     return list(map(text.read_override, overrides))
 

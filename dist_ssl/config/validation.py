@@ -130,6 +130,6 @@ def _suggest(key: str, section: type[Section], prefix: tuple[str, ...]) -> str:
     known += [f"{name}.{field}" for name in sections for field in sections[name].model_fields]
     if key in known:
         return "In a file or a nested dict, nest it under its section instead of writing a dot."
-    misplaced = [it for it in known if it.split(".")[-1] == key.split(".")[-1]]
+    misplaced = [name for name in known if name.split(".")[-1] == key.split(".")[-1]]
     nearest = difflib.get_close_matches(key, misplaced or known, n=1, cutoff=0)[0]
     return f"The nearest known key is {nearest}."

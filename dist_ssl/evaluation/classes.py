@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from dist_ssl.data.catalogue.labels import Label, spell_numbers
+from dist_ssl.data.catalogue.selection import some
 from dist_ssl.data.catalogue.splits import splits_among
 from dist_ssl.errors import UserError
 
@@ -28,12 +29,12 @@ class Labels(NamedTuple):
 
 def match_classes(bank: Labels, test: Labels) -> tuple[list[str], dict[Label, int]]:
     """Return the classes' names, and each label's place among them."""
-    for it in (bank, test):
-        if not it.found:
+    for side in (bank, test):
+        if not side.found:
             raise Unscorable(
-                f"{it.origin} has no labels. They come from class sub-folders, from .cls members, "
-                "from a table's label or class column, or from the JSON field or column that "
-                "eval.label_field names."
+                f"{side.origin} has no labels. They come from class sub-folders, from .cls "
+                "members, from a table's label or class column, or from the JSON field or column "
+                "that eval.label_field names."
             )
     meanings = _meanings(bank, test)
     classes = sorted({meanings[label] for label in bank.found})
@@ -43,11 +44,10 @@ def match_classes(bank: Labels, test: Labels) -> tuple[list[str], dict[Label, in
     if unknown := {str(label) for label in test.found if meanings[label] not in places}:
         nearest = difflib.get_close_matches(min(unknown), names, n=1)
         hint = f" Is {min(unknown)} meant to be {nearest[0]}?" if nearest else ""
+        too_high = f" {_TOO_HIGH}" if len(unknown) == len(test.found) else ""
         raise Unscorable(
             f"{test.origin} has classes that {bank.origin} lacks: {_some(unknown)}.{hint} Name "
-            "them alike in both, or take them out of eval.test."
-            + f" {_TOO_HIGH}"
-            * (len(unknown) == len(test.found))
+            f"them alike in both, or take them out of eval.test.{too_high}"
         )
     return names, {label: places[meaning] for label, meaning in meanings.items()}
 
@@ -69,20 +69,19 @@ def check_bank(bank: Labels) -> None:
 def _meanings(bank: Labels, test: Labels) -> dict[Label, Label]:
     """Names mean themselves. Beside bare numbers, every name must spell a number."""
     labels = {*bank.found, *test.found}
-    numbered = [it for it in (bank, test) if any(isinstance(label, int) for label in it.found)]
+    numbered = [side for side in (bank, test) if any(isinstance(one, int) for one in side.found)]
     if not numbered:
         return {label: label for label in labels}
-    for it in (bank, test):
-        names = [label for label in it.found if isinstance(label, str)]
-        if not (all(map(str.isdecimal, names)) if it.is_former else spell_numbers(names)):
+    for side in (bank, test):
+        names = [label for label in side.found if isinstance(label, str)]
+        if not (all(map(str.isdecimal, names)) if side.is_former else spell_numbers(names)):
             raise Unscorable(
-                f"{numbered[0].origin} has class numbers with no names, and {it.origin} has names "
-                f"({_some(names)}), so they cannot be matched. Name the class folders by their "
-                "numbers, or take names from the samples' JSON with eval.label_field."
+                f"{numbered[0].origin} has class numbers with no names, and {side.origin} has "
+                f"names ({_some(names)}), so they cannot be matched. Name the class folders by "
+                "their numbers, or take names from the samples' JSON with eval.label_field."
             )
     return {label: int(label) for label in labels}
 
 
 def _some(labels: Collection[Label]) -> str:
-    more = f" and {len(labels) - 5:,} more" if len(labels) > 5 else ""
-    return ", ".join(sorted(map(str, labels))[:5]) + more
+    return some(sorted(map(str, labels)))

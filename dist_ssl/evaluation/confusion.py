@@ -1,6 +1,9 @@
 """Counts of true against predicted classes, and the scores that follow from them."""
 
 import math
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +13,20 @@ from torch import Tensor
 from dist_ssl.config.mask_classes import UNLABELLED
 
 _LOGITS_AT_ONCE = 2**24
+
+
+class Accuracy(NamedTuple):
+    """In percent: of all images, the mean over the classes, and of each class that has images."""
+
+    top1: float
+    balanced: float
+    per_class: dict[str, float]
+
+
+def accuracy_of(classes: Sequence[str], hits: list[int], totals: list[int]) -> Accuracy:
+    by_class = zip(classes, hits, totals, strict=True)
+    per_class = {name: 100 * right / total for name, right, total in by_class if total}
+    return Accuracy(100 * sum(hits) / sum(totals), statistics.fmean(per_class.values()), per_class)
 
 
 def predicted_mask(logits: Tensor, shape: tuple[int, int]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Checks what reading the data comes to, before the first step, and says how it was read."""
+"""Checks a few images as the model will get them, and says how the data was read."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dist_ssl.config.schema import Config
-from dist_ssl.config.trees import Overrides, dotted, merge, of_overrides
+from dist_ssl.config.trees import Overrides, given_keys
 from dist_ssl.console import say
 from dist_ssl.data.catalogue.dataset import Dataset
 from dist_ssl.data.catalogue.overview import overview
@@ -25,7 +25,8 @@ from dist_ssl.models.backbones import BackboneSpec
 from dist_ssl.models.pixels_in_words import describe
 from dist_ssl.runs.reporting import pictures
 
-_GLANCE, _IMAGES, _MOST_DECODED_BYTES = 16, 64, 2**26
+# How many images are looked at, first and if that leaves doubt, and their most decoded bytes.
+_FIRST_IMAGES, _IMAGES, _MOST_BYTES = 16, 64, 2**26
 _SHOWN = 12
 
 
@@ -76,7 +77,7 @@ def check_reading(
 
     Of a run's own settings, only those among `overrides` have to be of use to these sets.
     """
-    config, chosen = extractor.config, dotted(merge({}, *of_overrides(overrides)))
+    config, chosen = extractor.config, given_keys(overrides)
     datasets = list(sets.values())
 
     def check() -> None:
@@ -97,33 +98,26 @@ def _checked_views(
     dataset: Dataset, spec: BackboneSpec, config: Config, order: Order | None
 ) -> list[Seen[_View]]:
     """The centres of some images, cut as evaluation cuts them. Only training has an `order`."""
-    cutter, is_training = centre_crop(spec, "crop"), order is not None
+    cutter, pixels, is_training = centre_crop(spec, "crop"), spec.pixels, order is not None
     field = config.data.label_field if is_training else config.eval.label_field
 
     def look(photo: Photo, _: int) -> _View:
         (view,) = cutter.cut(photo)
         step = -(-len(view) // (2 * pictures.CELL))
-        return _View(Contrast.of(view, spec.pixels, spec.std), view[::step, ::step].copy())
+        return _View(Contrast.of(view, pixels, spec.std), view[::step, ::step].copy())
 
     def views(shards: np.ndarray, count: int) -> tuple[list[Seen[_View]], str | None]:
         indices = spread_indices(dataset, shards, count)
         seen = look_at(
-            dataset,
-            indices,
-            config,
-            look,
-            spec.pixels,
-            _MOST_DECODED_BYTES,
-            describe=True,
-            label_field=field,
+            dataset, indices, config, look, pixels, _MOST_BYTES, describe=True, label_field=field
         )
-        return seen, flatness({each.name: each.result.contrast for each in seen}, spec.pixels)
+        return seen, flatness({each.name: each.result.contrast for each in seen}, pixels)
 
     if not len(first := first_shard(dataset, order)):
         return []
-    if spec.pixels.photos:
+    if pixels.photos:
         # Other shards may have to be fetched, and photos are seldom flat.
-        seen, fault = views(first, _GLANCE)
+        seen, fault = views(first, _FIRST_IMAGES)
         if not fault:
             return seen
     seen, fault = views(spread_shards(dataset, _IMAGES), _IMAGES)

@@ -1,8 +1,10 @@
 """The pass of `embed` and `predict`: a row for each sample, in Parquet parts. It can be resumed."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -10,34 +12,36 @@ from typing import Any, ClassVar, NamedTuple
 import pyarrow as pa
 from torch import nn
 
-from dist_ssl.config.effects import refuse_idle
+from dist_ssl.config.effects import refuse_unused
 from dist_ssl.config.loading import early_settings
 from dist_ssl.config.releases import Behaviour
 from dist_ssl.config.schema import Config, Data
 from dist_ssl.config.trees import Overrides
-from dist_ssl.console import say
+from dist_ssl.console import counted, say
 from dist_ssl.data.catalogue.dataset import Dataset, check_same_data, recorded_shards
 from dist_ssl.data.catalogue.indexing import Search, open_dataset
 from dist_ssl.data.catalogue.shard_store import ShardStore
 from dist_ssl.data.catalogue.shards import Shard
 from dist_ssl.data.loading.places import has_places
 from dist_ssl.distributed.world import World
-from dist_ssl.errors import Failure, UserError
+from dist_ssl.errors import UserError
 from dist_ssl.evaluation.data_check import check_reading
 from dist_ssl.evaluation.embedding_folder import (
     COMMON_COLUMNS,
     PLACE_COLUMNS,
     VERSION,
     EmbeddingFolder,
+    Job,
     as_utf8,
 )
-from dist_ssl.evaluation.features import Block, Extractor, readable_blocks
+from dist_ssl.evaluation.features import Block, Extractor, faults_to_vote, readable_blocks
 from dist_ssl.evaluation.identity import identity
-from dist_ssl.evaluation.of_run import Opened, StartOn, open_extractor
-from dist_ssl.evaluation.trained.sources import Place, Source
+from dist_ssl.evaluation.opening import find_model, open_extractor
+from dist_ssl.evaluation.trained.opening import Model
+from dist_ssl.evaluation.trained.sources import Place
 from dist_ssl.storage.opening import open_store
 
-_ALWAYS_ALLOWED = 10
+_BAD_IMAGES_ALLOWED = 10
 _FIXED_SETTINGS = {"fit", "label_field", "part_size", "patches"}
 _ONLY_FOR_SCORES = (
     *("eval.train", "eval.test", "eval.k", "eval.probe_epochs", "eval.focal_gamma"),
@@ -57,13 +61,18 @@ class Output(ABC):
     command: ClassVar[str]
     contents: ClassVar[str]
     activity: ClassVar[str]
-    # Its own columns.
-    schema: pa.Schema
 
-    def __init__(self, extractor: Extractor, opened: Opened, folder: EmbeddingFolder) -> None:
-        self.extractor, self.folder = extractor, folder
-        self.model, self.dataset = opened.model, opened.data["DATA"]
-        self.has_places = has_places(self.dataset, extractor.config.data)
+    def __init__(
+        self, extractor: Extractor, model: Model, dataset: Dataset, folder: EmbeddingFolder
+    ) -> None:
+        self.extractor, self.model, self.dataset, self.folder = extractor, model, dataset, folder
+        self.has_places = has_places(dataset, extractor.config.data)
+        own, places = self.prepare(), PLACE_COLUMNS if self.has_places else []
+        self.schema = pa.schema([*COMMON_COLUMNS, *places, *own], own.metadata)
+
+    @abstractmethod
+    def prepare(self) -> pa.Schema:
+        """Return the command's own columns. It may replace `extractor` by one that gives them."""
 
     def identity(self) -> dict[str, Any]:
         """Of the model, for the job's record. Called on the first rank."""
@@ -78,75 +87,79 @@ class Output(ABC):
 
 
 def write_each_sample(
-    make_output: Callable[[Extractor, Opened, EmbeddingFolder], Output],
+    make_output: Callable[[Extractor, Model, Dataset, EmbeddingFolder], Output],
     model: Place,
     data: list[str] | Dataset,
     out: Path | str,
     overrides: Overrides,
     world: World,
     backbone: nn.Module | None = None,
-    start_on: StartOn | None = None,
 ) -> Written:
     """Goes on from the parts that `out` holds, which as text is a bucket's URL. A collective."""
-    refuse_idle(overrides, _ONLY_FOR_SCORES)
+    refuse_unused(overrides, _ONLY_FOR_SCORES)
     folder = EmbeddingFolder(open_store(out, early_settings(overrides).data))
-    before: dict[str, Any] = {}
-
-    def known() -> list[Shard]:
-        return recorded_shards(before["shards"]) if before else []
-
-    def open_data(config: Config, _: Source) -> dict[str, Dataset]:
-        # Not to be stopped halfway: its thread could take the lock after we have left.
-        found = world.on_first(lambda: folder.claim(held), stop_after=None)
-        before.update(found or {})
-        if isinstance(data, Dataset):
-            refuse_idle(overrides, ["data.tile"] if config.data.tile else [])
-            return {"DATA": data}
-        search = Search(data, config.data, known(), label_field=config.eval.label_field)
-        search.digests_labels = Behaviour(before.get("version", VERSION)).digests_labels
-        return {"DATA": open_dataset(search, world)}
-
+    source, config = find_model(model, overrides, world)
     with ExitStack() as held:
-        extractor, opened = held.enter_context(
-            open_extractor(model, overrides, world, backbone, open_data, start_on)
-        )
-        output = world.on_each(lambda: make_output(extractor, opened, folder))
-        config, dataset = extractor.config, output.dataset
+        # Not to be stopped halfway: its thread could take the lock after we have left.
+        before = world.on_first(lambda: folder.claim(held), stop_after=None)
+        if not isinstance(data, Dataset):
+            data = _open_data(data, config, before, world)
+        elif config.data.tile:
+            refuse_unused(overrides, ["data.tile"])
+        extractor, opened = open_extractor(source, config, data, world, backbone)
+        held.enter_context(extractor.hardware.tuned())
+        output = world.on_each(partial(make_output, extractor, opened, data, folder))
         if not before:
-            check_reading(extractor, opened.data, overrides)
-        job = {
-            **world.on_first(output.identity),
-            "command": output.command,
-            "settings": config.eval.model_dump(include=_FIXED_SETTINGS),
-            "as_photos": config.data.as_photos,
-            "shards": dataset.record(),
-        }
-        parts = readable_blocks(dataset, config.eval.part_size)
-        total = sum(map(len, parts))
-
-        def begin() -> list[range]:
-            if before:
-                _check_same_job(out, job, before)
-                _check_same_shards(dataset, known(), config.data)
-            return folder.begin(before or job, _schema(output), parts)
-
-        def finish() -> int:
-            rows = folder.count_rows()
-            _check_bad_share(total - rows, total, config.data)
-            output.finish()
-            folder.finish()
-            return rows
-
-        to_do = world.on_first(begin)
-        world.on_each(folder.check_shared)
-        _write_parts(output, [to_do[number] for number in world.share(len(to_do))], total)
-        rows = world.on_first(finish)
-    samples = "tiles or slices" if output.has_places else "images"
-    say(f"{out} holds the {output.contents} of {rows:,} {samples}.")
+            check_reading(extractor, {"DATA": data}, overrides)
+        rows = _write_rows(output, before)
+    samples = counted(rows, "image")
+    if output.has_places:
+        samples = counted(rows, "tile or slice", "tiles or slices")
+    say(f"{out} holds the {output.contents} of {samples}.")
     return Written(out, rows)
 
 
-def _check_same_job(out: Path | str, job: dict[str, Any], before: dict[str, Any]) -> None:
+def _open_data(sources: list[str], config: Config, before: Job | None, world: World) -> Dataset:
+    known = recorded_shards(before["shards"]) if before else []
+    search = Search(sources, config.data, known, label_field=config.eval.label_field)
+    search.digests_labels = Behaviour(before["version"] if before else VERSION).digests_labels
+    return open_dataset(search, world)
+
+
+def _write_rows(output: Output, before: Job | None) -> int:
+    """Those that the job `before` has left to do. Returns the count of all. A collective."""
+    world, config = output.extractor.world, output.extractor.config
+    dataset, folder = output.dataset, output.folder
+    job = {
+        **world.on_first(output.identity),
+        "command": output.command,
+        "settings": config.eval.model_dump(include=_FIXED_SETTINGS),
+        "as_photos": config.data.as_photos,
+        "shards": dataset.record(),
+    }
+    parts = readable_blocks(dataset, config.eval.part_size)
+    total = sum(map(len, parts))
+
+    def begin() -> list[range]:
+        if before:
+            _check_same_job(folder, job, before)
+            _check_same_shards(dataset, recorded_shards(before["shards"]), config.data)
+        return folder.begin(before or job, output.schema, parts)
+
+    def finish() -> int:
+        rows = folder.count_rows()
+        _check_bad_share(total - rows, total, config.data)
+        output.finish()
+        folder.finish()
+        return rows
+
+    to_do = world.on_first(begin)
+    world.on_each(folder.check_shared)
+    _write_parts(output, [to_do[number] for number in world.share(len(to_do))], total)
+    return world.on_first(finish)
+
+
+def _check_same_job(out: EmbeddingFolder, job: Job, before: Job) -> None:
     if (command := before.get("command", "embed")) != job["command"]:
         raise UserError(f"{out} was begun by dist-ssl {command}. Choose an empty folder.")
     if before["weights"] != job["weights"]:
@@ -179,9 +192,9 @@ def _check_same_shards(dataset: Dataset, before: list[Shard], settings: Data) ->
 def _check_bad_share(bad: int, total: int, settings: Data) -> None:
     """As in training, the default lets a small set have a few."""
     share = settings.max_bad_share
-    allowed = (
-        max(share * total, _ALWAYS_ALLOWED) if share == Data().max_bad_share else share * total
-    )
+    allowed = share * total
+    if share == Data().max_bad_share:
+        allowed = max(allowed, _BAD_IMAGES_ALLOWED)
     if bad == total:
         raise UserError(f"None of the {total:,} images can be read.")
     if bad > allowed:
@@ -196,37 +209,23 @@ def _write_parts(output: Output, own: list[range], total: int) -> None:
     """`total` counts the images of all ranks and launches. A collective."""
     extractor, folder = output.extractor, output.folder
     size, bad = extractor.config.eval.batch_size, 0
-    pieces = [[part[n : n + size] for n in range(0, len(part), size)] for part in own]
-    runs = [piece for part in pieces for piece in part]
+    runs = [part[first : first + size] for part in own for first in range(0, len(part), size)]
     with closing(extractor.blocks(output.dataset, runs, output.activity)) as blocks:
-        for part, count in zip(own, map(len, pieces), strict=True):
+        for part in own:
             tables = []
-            for block in islice(blocks, count):
-                with _for_the_next_vote(extractor.world):
+            for block in islice(blocks, math.ceil(len(part) / size)):
+                with faults_to_vote(extractor.world):
                     tables.append(_to_table(block, output))
             if extractor.world.faults:
                 continue
             table = pa.concat_tables(tables)
             bad += len(part) - len(table)
-            with _for_the_next_vote(extractor.world):
+            with faults_to_vote(extractor.world):
                 _check_bad_share(bad, total, extractor.config.data)
                 folder.write(part, table)
         next(blocks, None)  # Keeps voting until the other ranks are through.
     extractor.world.on_each(folder.wait, stop_after=None)
     extractor.world.vote()
-
-
-@contextmanager
-def _for_the_next_vote(world: World) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, Failure) as error:
-        world.faults.append(error)
-
-
-def _schema(output: Output) -> pa.Schema:
-    places = PLACE_COLUMNS if output.has_places else []
-    return pa.schema([*COMMON_COLUMNS, *places, *output.schema], output.schema.metadata)
 
 
 def _to_table(block: Block, output: Output) -> pa.Table:
@@ -241,4 +240,4 @@ def _to_table(block: Block, output: Output) -> pa.Table:
     }
     for name in PLACE_COLUMNS.names if output.has_places else ():
         common[name] = [getattr(meta.place, name, None) for meta in block.metadata]
-    return pa.table(common | output.columns(block), schema=_schema(output))
+    return pa.table(common | output.columns(block), schema=output.schema)

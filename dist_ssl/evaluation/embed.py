@@ -12,10 +12,9 @@ from torch import Tensor, nn
 
 from dist_ssl.config.schema import Eval
 from dist_ssl.evaluation.each_sample import Output, write_each_sample
-from dist_ssl.evaluation.embedding_folder import EmbeddingFolder
+from dist_ssl.evaluation.embedding_folder import as_lists
 from dist_ssl.evaluation.feature_maps import FeatureMaps
 from dist_ssl.evaluation.features import Block, Extractor
-from dist_ssl.evaluation.of_run import Opened
 from dist_ssl.models.tokens import with_patches
 
 _BYTES_OF_A_PART = 2**28
@@ -26,16 +25,15 @@ class Embeddings(Output):
 
     command, contents, activity = "embed", "embeddings", "Embedding"
 
-    def __init__(self, extractor: Extractor, opened: Opened, folder: EmbeddingFolder) -> None:
-        self._shapes: dict[str, tuple[int, ...]] = {"embedding": (extractor.width,)}
-        if extractor.config.eval.patches:
-            self._shapes["patches"] = extractor.patch_shape
-            extractor = _giving_patches(extractor)
-        super().__init__(extractor, opened, folder)
-        config = extractor.config
+    def prepare(self) -> pa.Schema:
+        config = self.extractor.config
+        self._shapes: dict[str, tuple[int, ...]] = {"embedding": (self.extractor.width,)}
+        if config.eval.patches:
+            self._shapes["patches"] = self.extractor.patch_shape
+            self.extractor = _giving_patches(self.extractor)
         self._maps = FeatureMaps(self.dataset, config) if config.eval.maps else None
-        self.schema = pa.schema(
-            {name: _as_lists(np.empty((0, *shape))).type for name, shape in self._shapes.items()}
+        return pa.schema(
+            {name: as_lists(np.empty((0, *shape))).type for name, shape in self._shapes.items()}
         )
 
     def finish(self) -> None:
@@ -45,7 +43,7 @@ class Embeddings(Output):
     def columns(self, block: Block) -> dict[str, Any]:
         parts = block.features.split(list(map(math.prod, self._shapes.values())), dim=1)
         return {
-            name: _as_lists(values.numpy().reshape(len(values), *shape))
+            name: as_lists(values.numpy().reshape(len(values), *shape))
             for (name, shape), values in zip(self._shapes.items(), parts, strict=True)
         }
 
@@ -61,20 +59,11 @@ class _FollowedByPatches(nn.Module):
 
 
 def _giving_patches(extractor: Extractor) -> Extractor:
-    config, settings = extractor.config, extractor.config.eval
-    if settings.part_size == Eval().part_size:
-        rows = max(1, _BYTES_OF_A_PART // (4 * math.prod(extractor.patch_shape)))
-        settings = settings.model_copy(update={"part_size": min(rows, settings.part_size)})
-    config = config.model_copy(update={"eval": settings})
-    return replace(extractor, backbone=_FollowedByPatches(extractor.backbone), config=config)
-
-
-def _as_lists(values: np.ndarray) -> pa.Array:
-    """`(N, ...)` to N nested lists of float32, of fixed lengths."""
-    lists = pa.array(values.astype(np.float32).ravel())
-    for length in reversed(values.shape[1:]):
-        lists = pa.FixedSizeListArray.from_arrays(lists, length)
-    return lists
+    config = extractor.config
+    if (rows := config.eval.part_size) == Eval().part_size:
+        rows = min(rows, max(1, _BYTES_OF_A_PART // (4 * math.prod(extractor.patch_shape))))
+    backbone = _FollowedByPatches(extractor.backbone)
+    return replace(extractor, backbone=backbone, config=config.replacing("eval", part_size=rows))
 
 
 embed = partial(write_each_sample, Embeddings)

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -25,6 +26,8 @@ _PARTS = "part-*.parquet"
 # Far more than a part's footer takes.
 _BYTES_AT_THE_END = 2**17
 _PARTS_AT_ONCE = 4
+# The record of what a folder was begun with: its model, settings and data.
+Job = dict[str, Any]
 COMMON_COLUMNS = pa.schema(
     {
         "shard": pa.string(),
@@ -51,6 +54,14 @@ def as_utf8(text: str | None) -> str | None:
     return text and text.encode(errors="backslashreplace").decode()
 
 
+def as_lists(values: np.ndarray) -> pa.Array:
+    """`(N, ...)` to N nested lists of float32, of fixed lengths."""
+    lists = pa.array(values.astype(np.float32).ravel())
+    for length in reversed(values.shape[1:]):
+        lists = pa.FixedSizeListArray.from_arrays(lists, length)
+    return lists
+
+
 class EmbeddingFolder:
     """A part is known by its range of sample indices. Only the claimer may begin and finish."""
 
@@ -62,7 +73,7 @@ class EmbeddingFolder:
     def __str__(self) -> str:
         return str(self.store)
 
-    def claim(self, held: ExitStack) -> dict[str, Any] | None:
+    def claim(self, held: ExitStack) -> Job | None:
         """Lock the folder until `held` closes. Return the job whose parts it holds, if any."""
         store, names = self.store, self.store.list().keys()
         if fnmatch.filter(names, "*.parquet") and not {_JOB, _JOB_OF_VERSION_1} & names:
@@ -70,7 +81,7 @@ class EmbeddingFolder:
         held.enter_context(store.lease(_LOCK))
         return self._read_job() if self._parts() else None
 
-    def finished_job(self) -> dict[str, Any]:
+    def finished_job(self) -> Job:
         """For readers."""
         names = self.store.list().keys()
         if not {_JOB, _JOB_OF_VERSION_1} & names:
@@ -88,9 +99,7 @@ class EmbeddingFolder:
         for first in range(0, len(names), _PARTS_AT_ONCE):
             yield from at_once(read, names[first : first + _PARTS_AT_ONCE])
 
-    def begin(
-        self, job: dict[str, Any], schema: pa.Schema, parts: Collection[range]
-    ) -> list[range]:
+    def begin(self, job: Job, schema: pa.Schema, parts: Collection[range]) -> list[range]:
         """Record the job, and return those of its parts that are still to do."""
         # A job keeps the version that it began in, which says how to read its digests.
         record = {**job, "format": FORMAT, "version": max(2, job.get("version", VERSION))}
@@ -100,7 +109,9 @@ class EmbeddingFolder:
         missing = [part for part in parts if _name(part) not in done]
         # A newly skipped shard moves the edges of parts. Those are made again, so none overlap.
         stale = {_JOB_OF_VERSION_1, *(done - set(map(_name, parts)))}
-        self.store.remove(*sorted((stale | {_DONE} if missing else stale) & {*self.store.list()}))
+        if missing:
+            stale.add(_DONE)
+        self.store.remove(*sorted(stale.intersection(self.store.list())))
         return missing
 
     @property
@@ -136,10 +147,11 @@ class EmbeddingFolder:
             return pq.ParquetFile(pa.BufferReader(content)).read(columns, use_threads=False)
         except (pa.ArrowInvalid, OSError):
             raise UserError(
-                f"{self.store.place(name)} is damaged. Remove it, and run embed again."
+                f"{self.store.place(name)} is damaged. Remove it, and repeat the command that "
+                "wrote it."
             ) from None
 
-    def _read_job(self) -> dict[str, Any]:
+    def _read_job(self) -> Job:
         try:
             if (table := self.store.get(_JOB)) is not None:
                 job = json.loads(pq.read_schema(pa.BufferReader(table)).metadata[FORMAT.encode()])

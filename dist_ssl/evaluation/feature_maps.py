@@ -2,13 +2,14 @@
 
 import io
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import tifffile
 from PIL import Image
 
 from dist_ssl.config.schema import Config
-from dist_ssl.console import say
+from dist_ssl.console import counted, say
 from dist_ssl.data.catalogue.dataset import Dataset
 from dist_ssl.data.catalogue.piece_reader import PieceReader
 from dist_ssl.data.catalogue.shard_store import ShardStore
@@ -42,7 +43,7 @@ class FeatureMaps:
             if _is_flat(mosaic):
                 self._write(mosaic, _drawn(mosaic, rows, colours_of))
                 count += 1
-        say(f"{self._store} holds the maps of {count:,} scene(s).")
+        say(f"{self._store} holds the maps of {counted(count, 'scene')}.")
 
     def _fit_colours(self, folder: EmbeddingFolder) -> Callable[[np.ndarray], np.ndarray]:
         """It takes `(..., D)` features to `(..., 3)` uint8."""
@@ -71,14 +72,8 @@ class FeatureMaps:
             margin = (side - stride) / 2
             tags = place.resampled((stride, stride), (margin, margin)).for_tifffile()
         tiff, png = io.BytesIO(), io.BytesIO()
-        tifffile.imwrite(
-            tiff,
-            colours,
-            photometric="rgb",
-            extrasamples=["unassalpha"],
-            metadata=None,
-            extratags=tags,
-        )
+        rgba: dict[str, Any] = {"photometric": "rgb", "extrasamples": ["unassalpha"]}
+        tifffile.imwrite(tiff, colours, metadata=None, extratags=tags, **rgba)
         zoom = -(-_LEAST_SIDE_TO_SEE // max(colours.shape[:2]))
         Image.fromarray(colours.repeat(zoom, axis=0).repeat(zoom, axis=1)).save(png, "PNG")
         self._store.put(f"{mosaic.name}.features.tif", tiff.getvalue())

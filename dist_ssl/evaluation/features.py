@@ -23,7 +23,7 @@ from dist_ssl.data.views.geometry import Cutter
 from dist_ssl.distributed.hardware import Hardware, is_out_of_memory
 from dist_ssl.distributed.processes.background import finished
 from dist_ssl.distributed.world import World
-from dist_ssl.errors import UserError
+from dist_ssl.errors import Failure, UserError
 from dist_ssl.evaluation.trained.opening import centre_crop
 from dist_ssl.evaluation.trained.text import TextEncoder
 from dist_ssl.models.backbones import BackboneSpec
@@ -40,7 +40,8 @@ _BYTES_TO_A_READ = 2**26
 def readable_blocks(dataset: Dataset, size: int) -> list[range]:
     """Runs of at most `size` sample indices, the same on any number of ranks."""
     blocks, start = [], 0
-    for number in [*(n for n, it in enumerate(dataset.shards) if it.skipped), len(dataset.shards)]:
+    skipped = [number for number, shard in enumerate(dataset.shards) if shard.skipped]
+    for number in [*skipped, len(dataset.shards)]:
         stop = int(dataset.starts[number])
         blocks += [range(first, min(first + size, stop)) for first in range(start, stop, size)]
         start = int(dataset.starts[min(number + 1, len(dataset.shards))])
@@ -65,7 +66,7 @@ def read_batches(
     wrap: Wrap = as_array,
 ) -> Generator[Batch, None, None]:
     """Load this rank's runs of indices. A collective: all ranks must run it to its end."""
-    plans = (Plan(np.asarray(it, np.int64), np.zeros((len(it), 1))) for it in own)
+    plans = (Plan(np.asarray(run, np.int64), np.zeros((len(run), 1))) for run in own)
 
     def wanted(turn: int) -> list[int]:
         now = np.unique(dataset.shard_numbers(np.asarray(own[turn], np.int64))).tolist()
@@ -73,11 +74,12 @@ def read_batches(
         goes_on = isinstance(own[-1], range) and dataset.starts[now[-1] + 1] < own[-1].stop
         return [*now, now[-1] + 1] if goes_on else now
 
-    share = max(map(len, own), default=1) or 1
+    share, total = max(map(len, own), default=1) or 1, sum(map(len, own))
+    unit = "images" if world.size == 1 else "images of this rank"
     with (
         open_loader(
             dataset,
-            Demand(plans, share, wanted, total=sum(map(len, own))),
+            Demand(plans, share, wanted, total=total),
             cutter,
             config.data,
             Node(world.local_size, world.device.type == "cuda", world.on_each),
@@ -85,7 +87,7 @@ def read_batches(
             label_field=config.eval.label_field,
             wrap=wrap,
         ) as loader,
-        progress(label, len(own), unit="batches") as advance,
+        progress(label, total, unit=unit) as advance,
     ):
         for turn in range(max(world.gather(len(own)))):
             if turn >= len(own):
@@ -93,8 +95,17 @@ def read_batches(
                 continue
             check = partial(loader.check_alive, config.train.timeout)
             yield world.wait_for(loader.next(), check=check)
-            advance()
+            advance(len(own[turn]))
     world.vote()  # For a fault in the work on the last batch.
+
+
+@contextmanager
+def faults_to_vote(world: World) -> Iterator[None]:
+    """For work on a batch. All ranks raise its fault at their next vote."""
+    try:
+        yield
+    except (OSError, Failure) as error:
+        world.faults.append(error)
 
 
 class Block(NamedTuple):
@@ -121,22 +132,19 @@ class Extractor:
 
     def __post_init__(self) -> None:
         self.dtype = self.hardware.dtype
-        self.cutter = centre_crop(self.spec, self.config.eval.fit)
         spec = self.spec
+        self.cutter = centre_crop(spec, self.config.eval.fit)
         self._normalise = Normalise(spec.mean, spec.std, self.world.device, self.dtype, spec.pixels)
         self._said: set[str] = set()
 
     @cached_property
     def width(self) -> int:
-        shape = (1, self.spec.size, self.spec.size, self.spec.pixels.pixel_bytes)
-        return self.encode(np.zeros(shape, np.uint8)).shape[1]
+        return self.run(self._features, self._blank_image()).shape[1]
 
     @cached_property
     def patch_shape(self) -> torch.Size:
         """`(side, side, D)`. Raises UserError for a backbone that has no patch features."""
-        shape = (1, self.spec.size, self.spec.size, self.spec.pixels.pixel_bytes)
-        blank = torch.zeros(shape, dtype=torch.uint8)
-        return self.run(partial(patch_grid, self.backbone), blank).shape[1:]
+        return self.run(partial(patch_grid, self.backbone), self._blank_image()).shape[1:]
 
     def say_once(self, text: str, *, any_rank: bool = False) -> None:
         """A run evaluates many times, and what is said of its data stays true."""
@@ -176,20 +184,12 @@ class Extractor:
         batches = self.batches(dataset, own, label, wrap=self.hardware.host_pixels)
         with closing(batches):
             for number, batch in enumerate(batches, 1):
-                with self.faults_to_vote():
+                with faults_to_vote(self.world):
                     waiting.append(self._launch(batch, fingerprints))
                 is_large = sum(block.features.nbytes for block in waiting) > _BYTES_TO_A_READ
                 if waiting and (number % together == 0 or number == len(own) or is_large):
                     yield from _read_back(waiting)
                     waiting = []
-
-    @contextmanager
-    def faults_to_vote(self) -> Iterator[None]:
-        """For work on a batch. All ranks raise its UserError at their next vote."""
-        try:
-            yield
-        except UserError as error:
-            self.world.faults.append(error)
 
     def usable_pixels(self, batch: Batch) -> Tensor:
         """Bad images are named, and their rows are zeros."""
@@ -198,6 +198,10 @@ class Extractor:
                 self.say_once(f"Left out {meta.fault}.", any_rank=True)
                 batch.pixels[0][row] = 0
         return batch.pixels[0]
+
+    def _blank_image(self) -> Tensor:
+        size = self.spec.size
+        return torch.zeros(1, size, size, self.spec.pixels.pixel_bytes, dtype=torch.uint8)
 
     def _launch(self, batch: Batch, fingerprints: bool) -> Block:
         """All of the batch's rows, with features that the device may still be working on."""
@@ -253,9 +257,8 @@ def fingerprints_of(pixels: np.ndarray) -> np.ndarray:
 def _read_back(blocks: list[Block]) -> Generator[Block, None, None]:
     """With one copy from the device, and without the rows of bad images."""
     joined = torch.cat([block.features for block in blocks]).cpu()
-    for block, features in zip(
-        blocks, joined.split([len(it.metadata) for it in blocks]), strict=True
-    ):
+    sizes = [len(block.metadata) for block in blocks]
+    for block, features in zip(blocks, joined.split(sizes), strict=True):
         good = np.array([meta.fault is None for meta in block.metadata])
         metadata = [meta for meta in block.metadata if meta.fault is None]
         yield Block(block.indices[good], metadata, features[good], block.fingerprints[good])

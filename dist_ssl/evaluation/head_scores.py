@@ -1,7 +1,6 @@
 """Scores a fine-tuned model by its own head, on images that it was not trained on."""
 
 import heapq
-import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -14,6 +13,7 @@ from torch import Tensor
 from dist_ssl.data.catalogue.dataset import Dataset
 from dist_ssl.data.catalogue.labels import Label
 from dist_ssl.evaluation.classes import Labels, match_classes
+from dist_ssl.evaluation.confusion import accuracy_of
 from dist_ssl.evaluation.features import Block, Extractor, own_blocks
 from dist_ssl.evaluation.holdout import standard_error, units_of
 from dist_ssl.evaluation.mask_survey import Masked, find_masks
@@ -33,12 +33,12 @@ class HeadScore(NamedTuple):
     worst: list[int]
     # (n, D), of this rank's images or a sample of them.
     features: Tensor
-    # This rank's part of what shows a scored image, or its scene, among the training data.
+    # Of this rank's scored images and their scenes, to look for in the training data.
     fingerprints: list[int]
 
 
 class HeadScorer:
-    """Of one set, which `name` is for in messages."""
+    """Scores one data set, and surveys its masks only once. `name` is for messages."""
 
     def __init__(self, name: str, dataset: Dataset) -> None:
         self.name, self.dataset = name, dataset
@@ -59,8 +59,8 @@ class HeadScorer:
             "head_pixel_accuracy": score.pixel_accuracy,
             "confusion": _confusion(score.table, head.spec.classes),
         }
-        marks = score.fingerprints + (self._masked.units.tolist() if world.is_first else [])
-        return HeadScore(row, score.iou_per_class, score.images, score.worst, score.features, marks)
+        seen = score.fingerprints + (self._masked.units.tolist() if world.is_first else [])
+        return HeadScore(row, score.iou_per_class, score.images, score.worst, score.features, seen)
 
 
 class _Answer(NamedTuple):
@@ -105,18 +105,16 @@ def _score_classes(extractor: Extractor, head: Head, dataset: Dataset, name: str
         table[cell] = count
     wrong = (answer for answer in answers if places[answer.label] != answer.predicted)
     worst = _surest(answer for part in world.gather(_surest(wrong)) for answer in part)
-    hits, totals = table.diagonal().tolist(), table.sum(1).tolist()
-    by_class = zip(classes.names, hits, totals, strict=True)
-    per_class = {name: 100 * right / total for name, right, total in by_class if total}
-    top1 = 100 * sum(hits) / sum(totals)
+    images = int(table.sum())
+    accuracy = accuracy_of(classes.names, table.diagonal().tolist(), table.sum(1).tolist())
     row = {
-        HEAD_TOP1.key: top1,
-        HEAD_TOP1.error_key: standard_error(top1, sum(totals)),
-        "head_balanced": statistics.fmean(per_class.values()),
+        HEAD_TOP1.key: accuracy.top1,
+        HEAD_TOP1.error_key: standard_error(accuracy.top1, images),
+        "head_balanced": accuracy.balanced,
         "confusion": _confusion(table, classes),
     }
     samples = [answer.sample for answer in worst]
-    return HeadScore(row, per_class, sum(totals), samples, torch.cat(features), fingerprints)
+    return HeadScore(row, accuracy.per_class, images, samples, torch.cat(features), fingerprints)
 
 
 def _surest(answers: Iterable[_Answer]) -> list[_Answer]:

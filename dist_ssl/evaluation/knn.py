@@ -67,12 +67,9 @@ def knn_accuracy(
     for first in tracked("kNN", range(0, longest, size), unit="batches"):
         world.vote()
         rows = slice(first, first + size)
-        barred = None
-        if test.is_in_bank and test.fingerprints is not None:
-            barred = of_all_ranks(test.fingerprints[rows])
-        similarities, labels = _nearest(
-            unit_rows(of_all_ranks(test.features[rows])), barred, bank, k
-        )
+        barred = of_all_ranks(test.fingerprints[rows]) if test.is_in_bank else None
+        queries = unit_rows(of_all_ranks(test.features[rows]))
+        similarities, labels = _nearest(queries, barred, bank, k)
         if world.size > 1:
             similarities, labels = _best(
                 _to_owners(similarities, size), _to_owners(labels, size), k
@@ -97,7 +94,7 @@ def _nearest(
     for first in range(0, len(bank.features), _BANK_ROWS_AT_ONCE):
         rows = slice(first, first + _BANK_ROWS_AT_ONCE)
         tile = queries @ unit_rows(bank.features[rows].to(queries.device)).T
-        if barred is not None and bank.fingerprints is not None:
+        if barred is not None:
             same = barred[:, None] == bank.fingerprints[rows].to(queries.device)
             tile.masked_fill_(same, -torch.inf)
         top, columns = tile.topk(min(k, tile.shape[1]), sorted=False)

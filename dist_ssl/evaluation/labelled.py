@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dist_ssl.config.schema import Config, Eval
+from dist_ssl.console import counted
 from dist_ssl.data.catalogue.dataset import Dataset
 from dist_ssl.data.catalogue.indexing import Search, open_dataset
 from dist_ssl.data.catalogue.labels import Label
@@ -32,8 +33,8 @@ class Labelled:
     features: Tensor  # (n, D) on the host
     labels: Tensor  # (n,) int64
     total: int
-    # (n,) int64, equal for images with equal pixels.
-    fingerprints: Tensor | None = None
+    # (n,) int64, equal for images with equal pixels. Needed if the sets may share images.
+    fingerprints: Tensor = field(default_factory=Tensor)
     # How many of the set's images, on all ranks, are in the other set too.
     overlap: int = 0
     # (n,) int64, if the set is scored against itself: each image's fold, or -1 if it is not scored.
@@ -140,10 +141,11 @@ def extract_labelled(
     (bank, *given), classes = extract_classes(extractor, dict(zip(_SETS, sets, strict=False)))
     if not given:
         is_few = bank.total <= holdout.MOST_FOR_CROSS_VALIDATION and not sets[0].selection.is_former
-        return *(_cross_validate if is_few else _hold_out)(bank, extractor), classes
+        split = _cross_validate if is_few else _hold_out
+        return *split(bank, extractor), classes
     (test,) = given
     bank.overlap, test.overlap = _count_overlap(
-        np.asarray(bank.fingerprints), np.asarray(test.fingerprints), extractor.world
+        bank.fingerprints.numpy(), test.fingerprints.numpy(), extractor.world
     )
     if test.overlap:
         extractor.say_once(
@@ -155,7 +157,6 @@ def extract_labelled(
 
 def _of_all_ranks(whole: Labelled, world: World) -> tuple[np.ndarray, np.ndarray, slice]:
     """Labels and fingerprints, and which of them are this rank's. A collective."""
-    assert whole.fingerprints is not None
     parts = world.gather(torch.stack([whole.labels, whole.fingerprints]).numpy())
     first = sum(part.shape[1] for part in parts[: world.rank])
     labels, fingerprints = np.hstack(parts)
@@ -174,7 +175,6 @@ def _count_scored(is_scored: np.ndarray, config: Config) -> int:
 
 def _cross_validate(whole: Labelled, extractor: Extractor) -> tuple[Labelled, Labelled]:
     """The bank and the test set: both are all images, but for classes of one. A collective."""
-    assert whole.fingerprints is not None
     labels, fingerprints, own = _of_all_ranks(whole, extractor.world)
     folds = holdout.folds_of(labels, fingerprints)
     count = _count_scored(folds >= 0, extractor.config)
@@ -190,7 +190,6 @@ def _cross_validate(whole: Labelled, extractor: Extractor) -> tuple[Labelled, La
 
 def _hold_out(whole: Labelled, extractor: Extractor) -> tuple[Labelled, Labelled]:
     """The bank and the test set. The bank takes over the memory of `whole`. A collective."""
-    assert whole.fingerprints is not None
     labels, fingerprints, rows_of_rank = _of_all_ranks(whole, extractor.world)
     held = holdout.held_out(labels, fingerprints)
     count = _count_scored(held, extractor.config)
@@ -210,7 +209,7 @@ def _hold_out(whole: Labelled, extractor: Extractor) -> tuple[Labelled, Labelled
 
 def _origin(config: Config, name: str) -> str:
     first, *others = getattr(config.eval, name)
-    return f"eval.{name} ({first}{', ...' * bool(others)})"
+    return f"eval.{name} ({first}{', ...' if others else ''})"
 
 
 def _listed(config: Config, name: str, dataset: Dataset) -> Labels | None:
@@ -241,13 +240,14 @@ def _extract(
             found = [meta.meaning for meta in block.metadata]
             keep = [row for row, label in enumerate(found) if label is not None]
             rows = slice(len(labels), len(labels) + len(keep))
-            marks = block.fingerprints
-            marks = holdout.units_of(block.metadata, marks) if by_units else marks
-            features[rows], fingerprints[rows] = block.features[keep], marks[keep]
+            of_block = block.fingerprints
+            if by_units:
+                of_block = holdout.units_of(block.metadata, of_block)
+            features[rows], fingerprints[rows] = block.features[keep], of_block[keep]
             labels += [label for label in found if label is not None]
             unlabelled += len(found) - len(keep)
     if unlabelled := sum(world.gather(unlabelled)):
-        extractor.say_once(f"Left out {unlabelled:,} images of eval.{name} that have no label.")
+        extractor.say_once(f"Left out {counted(unlabelled, 'image')} of eval.{name} with no label.")
     return features[: len(labels)], labels, fingerprints[: len(labels)]
 
 

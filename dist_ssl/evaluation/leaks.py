@@ -17,7 +17,7 @@ from dist_ssl.evaluation.features import Extractor, fingerprints_of
 from dist_ssl.methods import is_supervised
 from dist_ssl.methods.needs import Needs
 
-_IMAGES, _MOST_DECODED_BYTES = 512, 2**27
+_IMAGES, _MOST_BYTES = 512, 2**27
 
 
 def uses_labels(config: Config) -> bool:
@@ -29,7 +29,7 @@ def check_listings(config: Config, trained: Dataset, scored: Dataset) -> None:
     """Finds every shard and file that both sets name. For a run that `uses_labels`."""
     # A tar's pairs are its samples' own images, whatever their labels.
     shards = trained.shards if is_supervised(config.method) else []
-    check_shards(config, [it for it in shards if it.url not in trained.folders], scored)
+    check_shards(config, [shard for shard in shards if shard.url not in trained.folders], scored)
     labelled = ImageFolder.real_paths if _uses_masks(config) else ImageFolder.labelled_files
     ours = {path for folder in scored.folders.values() for path in labelled(folder)}
     for folder in trained.folders.values() if ours else ():
@@ -57,12 +57,12 @@ def warn_of_shared_captions(trained: Dataset, scored: Dataset) -> None:
 
 
 def _shared_shard(trained: Sequence[Shard], scored: Dataset) -> str | None:
-    def marks(shard: Shard) -> set[str]:
+    def names(shard: Shard) -> set[str]:
         is_read = shard.count and not shard.skipped
         return {os.path.realpath(shard.location), shard.digest or ""} - {""} if is_read else set()
 
-    known = set().union(*map(marks, trained))
-    return next((shard.location for shard in scored.shards if marks(shard) & known), None)
+    known = set().union(*map(names, trained))
+    return next((shard.location for shard in scored.shards if names(shard) & known), None)
 
 
 def check_copies(extractor: Extractor, trained: Dataset, scored: np.ndarray) -> None:
@@ -79,14 +79,7 @@ def check_copies(extractor: Extractor, trained: Dataset, scored: np.ndarray) -> 
     pixels, found = extractor.spec.pixels, set(scored.tolist())
     field = config.data.label_field
     seen = look_at(
-        trained,
-        indices,
-        config,
-        look,
-        pixels,
-        _MOST_DECODED_BYTES,
-        describe=True,
-        label_field=field,
+        trained, indices, config, look, pixels, _MOST_BYTES, describe=True, label_field=field
     )
     labelled = [each for each in seen if each.meta.meaning is not None or _uses_masks(config)]
     # Where several groups have one label, it is not the labels that make the pairs.

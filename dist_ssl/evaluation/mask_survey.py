@@ -8,7 +8,7 @@ import numpy as np
 
 from dist_ssl.config.mask_classes import COLOUR, MOST_CLASSES, UNLABELLED, MaskClasses, text_of
 from dist_ssl.config.schema import Config
-from dist_ssl.console import say
+from dist_ssl.console import counted, say
 from dist_ssl.data.catalogue.dataset import Dataset
 from dist_ssl.data.catalogue.selection import some
 from dist_ssl.data.loading.masks import WHERE, has_masks
@@ -143,7 +143,7 @@ def _survey(
             units = holdout.units_of(batch.metadata, indices)
             samples.append(np.stack([indices, units])[:, has_mask])
     if without := sum(world.gather(without)):
-        say(f"{without:,} images of {name} have no mask, and count as unlabelled.")
+        say(f"{name} has {counted(without, 'image')} with no mask, taken as unlabelled.")
     return set().union(*world.gather(found)), np.hstack(world.gather(np.hstack(samples)))
 
 

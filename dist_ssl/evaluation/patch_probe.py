@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dist_ssl.config.mask_classes import UNLABELLED
-from dist_ssl.console import still_working
+from dist_ssl.console import counted, still_working
 from dist_ssl.data.views.masks import nearest
 from dist_ssl.evaluation.classes import Unscorable
 from dist_ssl.evaluation.features import Extractor, join_on_first
@@ -46,8 +46,8 @@ def probe_score(extractor: Extractor, train: Masked, test: Masked) -> MaskScore:
     score = score_masks(extractor, test, probe.logits, probe.fingerprints)
     if score.overlap:
         extractor.say_once(
-            f"Left out {score.overlap:,} images of {test.name}, since the patch probe is fitted on "
-            "the same pixels."
+            f"Left out {counted(score.overlap, 'image')} of {test.name}, since the patch probe is "
+            "fitted on the same pixels."
         )
     return score
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 from torch import Tensor
 
 from dist_ssl.console import still_working
+from dist_ssl.data.catalogue.dataset import Dataset
 from dist_ssl.data.catalogue.piece_reader import PieceReader
 from dist_ssl.data.catalogue.shard_store import ShardStore
 from dist_ssl.data.decoding.masks import prediction_png
@@ -20,10 +20,10 @@ from dist_ssl.errors import UserError
 from dist_ssl.evaluation import whole_masks
 from dist_ssl.evaluation.confusion import predicted_mask
 from dist_ssl.evaluation.each_sample import Output, write_each_sample
-from dist_ssl.evaluation.embedding_folder import EmbeddingFolder, as_utf8
+from dist_ssl.evaluation.embedding_folder import EmbeddingFolder, as_lists, as_utf8
 from dist_ssl.evaluation.features import Block, Extractor
 from dist_ssl.evaluation.mosaics import Mosaic, Mosaics, check_is_outside, inside_folder
-from dist_ssl.evaluation.of_run import Opened
+from dist_ssl.evaluation.trained.opening import Model
 from dist_ssl.models.task_heads import Predictor
 from dist_ssl.models.text import digest_of_tensors
 from dist_ssl.storage.store import at_once
@@ -37,17 +37,15 @@ class Predictions(Output):
 
     command, contents, activity = "predict", "predictions", "Predicting"
 
-    def __init__(self, extractor: Extractor, opened: Opened, folder: EmbeddingFolder) -> None:
-        assert extractor.head
-        self.classes, config = extractor.head.spec.classes, extractor.config
-        settings = config.eval.model_copy(update={"fit": opened.model.weights.fit_of_head})
-        predictor = replace(
-            extractor,
-            backbone=Predictor(extractor.backbone, extractor.head),
-            config=config.model_copy(update={"eval": settings}),
+    def prepare(self) -> pa.Schema:
+        extractor, head = self.extractor, self.extractor.head
+        assert head
+        self.classes = head.spec.classes
+        config = extractor.config.replacing("eval", fit=self.model.weights.fit_of_head)
+        self.extractor = replace(
+            extractor, backbone=Predictor(extractor.backbone, head), config=config
         )
-        super().__init__(predictor, opened, folder)
-        self.schema = pa.schema(self._fields(), {"classes": json.dumps(self.classes.names)})
+        return pa.schema(self._fields(), {"classes": json.dumps(self.classes.names)})
 
     def identity(self) -> dict[str, Any]:
         known, head = super().identity(), self.model.weights.head
@@ -68,26 +66,24 @@ class Predictions(Output):
 
     def _values(self, block: Block) -> dict[str, Any]:
         numbers = block.features.argmax(1).tolist()
-        flat = block.features.numpy().astype(np.float32).ravel()
         return {
             "prediction": [as_utf8(self.classes.names[number]) for number in numbers],
-            "probabilities": pa.FixedSizeListArray.from_arrays(flat, len(self.classes)),
+            "probabilities": as_lists(block.features.numpy()),
         }
 
 
 class PredictedMasks(Predictions):
     """Each is at its image's own size, and holds the values or colours that were trained on."""
 
-    def __init__(self, extractor: Extractor, opened: Opened, folder: EmbeddingFolder) -> None:
-        self._mosaics = Mosaics(opened.data["DATA"])
-        super().__init__(extractor, opened, folder)
-        self._repeated_keys = lru_cache(2)(self._find_repeated_keys)
-
-    def check_folder(self) -> None:
-        if self.folder.store.holds(MASKS) and not self.folder.has_begun:
-            taken = self.folder.store.place(MASKS)
+    def prepare(self) -> pa.Schema:
+        store = self.folder.store
+        if store.holds(MASKS) and not self.folder.has_begun:
+            taken = store.place(MASKS)
             raise UserError(f"{taken} exists, and would be overwritten. Choose an empty folder.")
-        check_is_outside(self.folder.store, self.dataset, "masks")
+        check_is_outside(store, self.dataset, "masks")
+        self._mosaics = Mosaics(self.dataset)
+        self._repeated_keys = lru_cache(2)(self._find_repeated_keys)
+        return super().prepare()
 
     def finish(self) -> None:
         if not self._mosaics:
@@ -104,15 +100,19 @@ class PredictedMasks(Predictions):
 
     def _values(self, block: Block) -> dict[str, Any]:
         """A tile's or a slice's mask stays in its row, until its scene or volume is complete."""
-        names, in_rows, files = [], [], []
-        for index, meta, row in zip(
-            block.indices.tolist(), block.metadata, block.features, strict=True
-        ):
-            number, png = int(self.dataset.shard_numbers(np.array(index))), self._png(row, meta)
-            mosaic = self._mosaics.of(self.dataset.shards[number].name, meta.path)
-            names.append(_name_of_whole(mosaic) if mosaic else self._file_name(number, index, meta))
-            in_rows.append(png if mosaic else None)
-            files += [] if mosaic else [(names[-1], png)]
+        names, files = [], []
+        in_rows: list[bytes | None] = []
+        shards = self.dataset.shard_numbers(block.indices).tolist()
+        rows = zip(shards, block.indices.tolist(), block.metadata, block.features, strict=True)
+        for shard, index, meta, probabilities in rows:
+            png = self._png(probabilities, meta)
+            if mosaic := self._mosaics.of(self.dataset.shards[shard].name, meta.path):
+                names.append(_name_of_whole(mosaic))
+                in_rows.append(png)
+            else:
+                names.append(self._file_name(shard, index, meta))
+                in_rows.append(None)
+                files.append((names[-1], png))
         at_once(lambda file: self.folder.store.put(*file), files)
         return {"mask": names} | ({whole_masks.COLUMN: in_rows} if self._mosaics else {})
 
@@ -148,17 +148,16 @@ def _name_of_whole(mosaic: Mosaic) -> str:
     return f"{MASKS}/{mosaic.name}{whole_masks.ending_of(mosaic)}"
 
 
-def _output(extractor: Extractor, opened: Opened, folder: EmbeddingFolder) -> Output:
+def _output(
+    extractor: Extractor, model: Model, dataset: Dataset, folder: EmbeddingFolder
+) -> Output:
     if not extractor.head:
         raise UserError(
-            f"{opened.model.source.origin} has no head, so it cannot predict. Give it one with: "
+            f"{model.source.origin} has no head, so it cannot predict. Give it one with: "
             "dist-ssl train finetune model.backbone=MODEL data.train=LABELLED_DATA"
         )
-    if not extractor.head.spec.classes.masks:
-        return Predictions(extractor, opened, folder)
-    output = PredictedMasks(extractor, opened, folder)
-    output.check_folder()
-    return output
+    kind = PredictedMasks if extractor.head.spec.classes.masks else Predictions
+    return kind(extractor, model, dataset, folder)
 
 
 predict = partial(write_each_sample, _output)

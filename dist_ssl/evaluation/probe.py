@@ -41,8 +41,8 @@ class Probe:
 
     def predict(self, features: Tensor) -> Tensor:
         """`(M, D)` to `(M,)` classes."""
-        parts = (_logits(self._inputs(it), self._weights) for it in features.split(_ROWS_AT_ONCE))
-        return torch.cat([it[0].argmax(0).cpu() for it in parts])
+        parts = map(self._inputs, features.split(_ROWS_AT_ONCE))
+        return torch.cat([_logits(part, self._weights)[0].argmax(0).cpu() for part in parts])
 
     def linear(self) -> nn.Linear:
         """The same classifier as one layer on the raw features, in float64 on the host."""

@@ -13,7 +13,7 @@ from dist_ssl.data.catalogue.dataset import Dataset
 from dist_ssl.distributed.world import World
 from dist_ssl.evaluation import nearest
 from dist_ssl.evaluation.classes import Unscorable
-from dist_ssl.evaluation.features import Extractor, readable_blocks
+from dist_ssl.evaluation.features import Extractor, own_blocks
 from dist_ssl.evaluation.holdout import standard_error
 from dist_ssl.progress import tracked
 from dist_ssl.runs.scores import RECALL
@@ -51,8 +51,7 @@ class Retrieval(NamedTuple):
 def extract_captioned(extractor: Extractor, dataset: Dataset) -> Captioned:
     """A collective."""
     assert extractor.text
-    runs = readable_blocks(dataset, extractor.config.eval.batch_size)
-    own = [runs[number] for number in extractor.world.share(len(runs))]
+    own = own_blocks(dataset, extractor.config.eval.batch_size, extractor.world)
     none = torch.empty(0, extractor.width, dtype=extractor.dtype)
     images, texts, indices = [none], [none], [np.empty(0, np.int64)]
     counts: list[int] = []
@@ -66,13 +65,8 @@ def extract_captioned(extractor: Extractor, dataset: Dataset) -> Captioned:
             indices.append(block.indices)
             counts += [len(meta.captions) for meta in block.metadata]
             captions += of_block
-    return Captioned(
-        torch.cat(images),
-        torch.cat(texts),
-        np.array(counts, np.int64),
-        captions,
-        np.concatenate(indices),
-    )
+    features = torch.cat(images), torch.cat(texts)
+    return Captioned(*features, np.array(counts, np.int64), captions, np.concatenate(indices))
 
 
 def retrieve(part: Captioned, world: World) -> Retrieval:

@@ -7,23 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dist_ssl.config.changes import flatten
-from dist_ssl.config.effects import refuse_idle
-from dist_ssl.config.schema import Config, Eval
-from dist_ssl.config.trees import Overrides
+from dist_ssl.config.effects import refuse_unused
+from dist_ssl.config.schema import Eval
+from dist_ssl.config.trees import Overrides, dotted
 from dist_ssl.console import say
 from dist_ssl.data.catalogue.dataset import recorded_shards
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
 from dist_ssl.evaluation import leaks
 from dist_ssl.evaluation.classes import Unscorable
+from dist_ssl.evaluation.confusion import accuracy_of
 from dist_ssl.evaluation.data_check import check_reading
 from dist_ssl.evaluation.features import Extractor, join_on_first
 from dist_ssl.evaluation.head_scores import HeadScore
 from dist_ssl.evaluation.holdout import FOLDS
 from dist_ssl.evaluation.knn import KnnScore
 from dist_ssl.evaluation.labelled import Labelled
-from dist_ssl.evaluation.of_run import StartOn, open_extractor
+from dist_ssl.evaluation.opening import find_model, open_extractor
 from dist_ssl.evaluation.probe import Probe
 from dist_ssl.evaluation.sets import (
     BANK,
@@ -34,40 +34,33 @@ from dist_ssl.evaluation.sets import (
     open_sets,
     take_scores,
 )
-from dist_ssl.evaluation.trained.sources import Place, Source
+from dist_ssl.evaluation.trained.sources import Place
 from dist_ssl.methods import is_supervised
 from dist_ssl.runs.checkpoints import Checkpoint
-from dist_ssl.runs.evaluations import leave_scores
+from dist_ssl.runs.evaluations import save_scores
 
 _WITHHELD = 5  # at most one image in this many, of each class
 
 
 def score(
-    model: Place,
-    overrides: Overrides,
-    world: World,
-    backbone: nn.Module | None = None,
-    start_on: StartOn | None = None,
+    model: Place, overrides: Overrides, world: World, backbone: nn.Module | None = None
 ) -> dict[str, Any]:
     """Accuracies are in percent. A collective."""
-
-    def open_data(config: Config, source: Source) -> Sets:
-        refuse_idle(overrides, ["eval.patches", "eval.maps"])
-        refuse_idle(overrides, [] if source.has_text else ["data.text_field"])
-        return open_sets(config, world, has_text=source.has_text, has_head=source.has_head)
-
-    with open_extractor(model, overrides, world, backbone, open_data, start_on) as (
-        extractor,
-        (opened, sets),
-    ):
-        config, run = extractor.config, opened.source.ours
-        if isinstance(run, Checkpoint) and is_supervised(config.method):
-            leaks.check_shards(config, recorded_shards(run.data["shards"]), [*sets.values()][-1])
+    source, config = find_model(model, overrides, world)
+    refuse_unused(overrides, ["eval.patches", "eval.maps"])
+    if not source.has_text:
+        refuse_unused(overrides, ["data.text_field"])
+    sets = open_sets(config, world, has_text=source.has_text, has_head=source.has_head)
+    datasets, run = list(sets.values()), source.ours
+    extractor, opened = open_extractor(source, config, datasets[0], world, backbone)
+    if isinstance(run, Checkpoint) and is_supervised(config.method):
+        leaks.check_shards(config, recorded_shards(run.data["shards"]), datasets[-1])
+    with extractor.hardware.tuned():
         check_reading(extractor, sets, overrides)
         if not (masked := masked_sets(sets, config, world)):
-            refuse_idle(overrides, ["data.mask_classes"])
+            refuse_unused(overrides, ["data.mask_classes"])
         elif not masked.has_classes:
-            refuse_idle(overrides, ["eval.k"])
+            refuse_unused(overrides, ["eval.k"])
         knn = knn_of(extractor, sets, masked)
         found = take_scores(extractor, sets, knn, masked, _of_the_head(extractor, sets))
         scores: dict[str, Any] = {"step": opened.weights.step, **found.row}
@@ -81,8 +74,8 @@ def score(
     if found.retrieval:
         scores |= {"captioned_images": found.retrieval.images, "captions": found.retrieval.captions}
     if isinstance(run, Checkpoint):
-        settings = {key: it for key, it in flatten(config).items() if key.startswith("eval.")}
-        world.on_first(lambda: leave_scores(run.path, settings, scores, config.data))
+        settings = dotted({"eval": config.saved()["eval"]})
+        world.on_first(lambda: save_scores(run.path, settings, scores, config.data))
     return scores
 
 
@@ -115,7 +108,6 @@ def rows_apart(bank: Labelled, test: Labelled) -> tuple[Tensor, Tensor]:
     An image that both sets hold is withheld from training, until a fifth of its class is. Past
     that, it is trained on and not scored. Fingerprints give the order, which is as good as random.
     """
-    assert bank.fingerprints is not None and test.fingerprints is not None
     in_both = torch.isin(bank.fingerprints, test.fingerprints)
     labels, fingerprints = bank.labels[in_both], bank.fingerprints[in_both]
     withheld = [
@@ -151,25 +143,20 @@ def _linear_scores(
         truths.append(test.labels[scored])
         rates.append(probe.learning_rate)
     test_labels = torch.cat(truths)
-    right = (torch.cat(predictions) == test_labels).double()
-    counts = test_labels.bincount(minlength=len(classes)).tolist()
-    hits = test_labels.bincount(right, minlength=len(classes)).tolist()
-    per_class = {
-        name: 100 * hit / n for name, hit, n in zip(classes, hits, counts, strict=True) if n
-    }
-    top1 = 100 * sum(hits) / sum(counts)
+    right = test_labels[torch.cat(predictions) == test_labels]
+    hits, totals = (each.bincount(minlength=len(classes)).tolist() for each in (right, test_labels))
+    accuracy = accuracy_of(classes, hits, totals)
     return {
-        "linear_top1": top1,
-        "linear_error": test.error(top1, len(test_labels)),
-        "linear_balanced": sum(per_class.values()) / len(per_class),
+        "linear_top1": accuracy.top1,
+        "linear_error": test.error(accuracy.top1, len(test_labels)),
+        "linear_balanced": accuracy.balanced,
         "linear_lr": statistics.median_low(rates),
-        "linear_per_class": per_class,
+        "linear_per_class": accuracy.per_class,
         "linear_test_samples": len(test_labels),
     }
 
 
 def _whole_on_first(part: Labelled, world: World) -> Labelled:
-    assert part.fingerprints is not None
     features, labels, fingerprints = (
         join_on_first(rows, world) for rows in (part.features, part.labels, part.fingerprints)
     )

@@ -1,6 +1,5 @@
 """`search`: exact, by cosine, in one pass over an `embed` folder for each query."""
 
-import copy
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -77,13 +76,13 @@ def search(
     backbone: nn.Module | None,
 ) -> list[Match]:
     """By `image` if there is one, and else by `text`."""
-    job = folder.finished_job()
+    as_photos = folder.finished_job().get("as_photos", False)
     with still_working("Opening the model"), torch.no_grad():
         opened = open_model_of(folder, model, overrides)
         if image is None:
             query = _of_text(opened, text or "")
         else:
-            query = _of_image(opened, image, job.get("as_photos", False), backbone)
+            query = _of_image(opened, image, as_photos, backbone)
     return nearest_rows(folder, query, count)
 
 
@@ -119,8 +118,8 @@ def _of_text(model: Model, text: str) -> Tensor:
     encoder = model.text_encoder(Hardware(Train(precision="fp32"), torch.device("cpu")))
     if encoder is None:
         raise UserError(
-            f"{model.source.origin} has no text tower, so it can search only by --image. For text, "
-            "train it on captions (dist-ssl train captions), or embed with a model that has one."
+            f"{model.source.origin} has no text tower, so it can search only by an image. For "
+            "text, train it on captions (dist-ssl train captions), or embed with a two-tower model."
         )
     return encoder.encode([text])
 
@@ -129,7 +128,7 @@ def _of_image(model: Model, image: Given, as_photos: bool, backbone: nn.Module |
     """`(1, C)`."""
     spec = replace(model.spec, pixels=model.spec.pixels.taking_any(as_photos))
     pixels = Preprocess(spec, model.weights.fit)(image)
-    return model.build(copy.deepcopy(backbone), dtype=torch.float32)(pixels[None])
+    return model.build_copy(backbone, torch.float32)(pixels[None])
 
 
 def nearest_rows(folder: EmbeddingFolder, query: Tensor, count: int) -> list[Match]:

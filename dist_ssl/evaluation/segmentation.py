@@ -20,7 +20,7 @@ from dist_ssl.evaluation.confusion import (
     overlaps,
     predicted_mask,
 )
-from dist_ssl.evaluation.features import Extractor, fingerprints_of, read_batches
+from dist_ssl.evaluation.features import Extractor, faults_to_vote, fingerprints_of, read_batches
 from dist_ssl.evaluation.mask_survey import Masked
 from dist_ssl.models.tokens import with_patches
 
@@ -85,7 +85,7 @@ def masked_images(extractor: Extractor, data: Masked, head: Head) -> Generator[I
     network = partial(_through, extractor.backbone, head, extractor.dtype)
     with closing(batches):
         for turn, batch in enumerate(batches):
-            with extractor.faults_to_vote():
+            with faults_to_vote(world):
                 pooled, outputs = extractor.run(network, extractor.usable_pixels(batch))
                 fingerprints = fingerprints_of(batch.pixels[0].numpy()).tolist()
                 for row, meta in enumerate(batch.metadata):
@@ -115,8 +115,8 @@ def score_masks(
     features = [torch.empty(0, extractor.width, dtype=extractor.dtype)]
     worst: list[tuple[float, int]] = []
     fingerprints, overlap, stretches = [], 0, data.stretches(_GROUPS)
-    with closing(masked_images(extractor, data, head)) as each:
-        for image in each:
+    with closing(masked_images(extractor, data, head)) as images:
+        for image in images:
             if image.fingerprint in fitted_on:
                 overlap += 1
                 continue
@@ -131,7 +131,7 @@ def score_masks(
             if image.number % -(-total // _MOST_FEATURES) == 0:
                 features.append(image.pooled[None].to("cpu", copy=True))
     table, by_group = np.sum(world.gather(table), 0), np.sum(world.gather(by_group), 0)
-    images, overlap = sum(world.gather(len(fingerprints))), sum(world.gather(overlap))
+    scored, overlap = sum(world.gather(len(fingerprints))), sum(world.gather(overlap))
     if not table.any():
         cause = "only images that the head was fitted on" if overlap else "no labelled pixel"
         raise Unscorable(f"{data.name} has {cause}. Give other images with masks in eval.test.")
@@ -139,5 +139,5 @@ def score_masks(
     samples = [int(data.indices[number]) for _, number in worst]
     error, pooled = miou_error(by_group), torch.cat(features)
     return MaskScore(
-        table, data.classes.names, error, images, overlap, samples, pooled, fingerprints
+        table, data.classes.names, error, scored, overlap, samples, pooled, fingerprints
     )

@@ -58,7 +58,7 @@ def open_sets(
 ) -> Sets:
     """A model with a text tower or a head needs no bank. May raise Unscorable. A collective."""
     settings = config.eval
-    sets: Sets = {}
+    captioned: Sets = {}
     if not has_text:
         _refuse_text_settings(config)
         if has_head and settings.test and not settings.train:
@@ -68,14 +68,14 @@ def open_sets(
             return {TEST: test}
     elif settings.train or settings.test:
         name = "test" if settings.test else "train"
-        sets, is_labelled = _open_with_captions(config, name, world, trained_on)
+        captioned, is_labelled = _open_with_captions(config, name, world, trained_on)
         if not is_labelled:
-            settings = settings.model_copy(update={name: None})
-        if not settings.train:
+            config = config.replacing("eval", **{name: None})
+        if not config.eval.train:
             alone = {TEST: open_set(config, name, world, trained_on)} if is_labelled else {}
-            return alone | sets
-    labelled = open_labelled_sets(config.model_copy(update={"eval": settings}), world, trained_on)
-    return dict(zip((BANK, TEST), labelled, strict=False)) | sets
+            return alone | captioned
+    labelled = open_labelled_sets(config, world, trained_on)
+    return dict(zip((BANK, TEST), labelled, strict=False)) | captioned
 
 
 def masked_sets(sets: Sets, config: Config, world: World) -> MaskedSets | None:
@@ -156,11 +156,11 @@ def _open_with_captions(
     """The set if it has captions, and whether it has classes, or masks for a probe."""
     settings = config.eval
     field = settings.text_field or config.data.text_field
-    data = config.data.model_copy(update={"text_field": field})
-    config = config.model_copy(update={"data": data})
-    dataset = open_set(config, name, world, trained_on, captions=True)
+    config = config.replacing("data", text_field=field)
+    dataset, data = open_set(config, name, world, trained_on, captions=True), config.data
     is_labelled = world.on_first(lambda: has_classes(dataset, data, settings.label_field))
-    is_labelled |= bool(settings.train) and world.on_first(lambda: has_masks(dataset, data))
+    if settings.train and not is_labelled:
+        is_labelled = world.on_first(lambda: has_masks(dataset, data))
     if world.on_first(lambda: captions.has_captions(dataset, data)):
         return {CAPTIONED: dataset}, is_labelled
     if is_labelled and not settings.text_field:

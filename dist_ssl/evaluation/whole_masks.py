@@ -34,18 +34,15 @@ class _Tile(NamedTuple):
 def ending_of(mosaic: Mosaic) -> str:
     """A stack that is too large for NIfTI stays a TIFF."""
     raster = mosaic.raster
-    is_small = max(raster.size) <= _LONGEST_SIDE_IN_NIFTI
-    is_small &= math.prod(raster.size) * raster.slices <= _MOST_VOXELS
+    voxels = math.prod(raster.size) * raster.slices
+    is_small = max(raster.size) <= _LONGEST_SIDE_IN_NIFTI and voxels <= _MOST_VOXELS
     return ".nii.gz" if raster.slices and (is_small or raster.kind != Kind.SCENE) else ".tif"
 
 
 def write_mask(
     path: Path, mosaic: Mosaic, rows: Iterator[Row], classes: MaskClasses, reader: PieceReader
 ) -> None:
-    tiles = (
-        _Tile(row["slice"] or 0, row["x"] or 0, row["y"] or 0, _numbers(row, classes))
-        for row in rows
-    )
+    tiles = (_tile_of(row, classes) for row in rows)
     values = _values_of(classes)
     is_scene = mosaic.raster.kind == Kind.SCENE
     scene = reader.scene(mosaic.file, mosaic.tiling.level) if is_scene else None
@@ -57,8 +54,9 @@ def write_mask(
         path.write_bytes(_as_nifti(volume, mosaic, reader))
 
 
-def _numbers(row: Row, classes: MaskClasses) -> np.ndarray:
-    return read_mask(row[COLUMN]).numbered(classes)
+def _tile_of(row: Row, classes: MaskClasses) -> _Tile:
+    numbers = read_mask(row[COLUMN]).numbered(classes)
+    return _Tile(row["slice"] or 0, row["x"] or 0, row["y"] or 0, numbers)
 
 
 def _values_of(classes: MaskClasses) -> np.ndarray:

@@ -18,7 +18,7 @@ from dist_ssl.storage.store import Store
 FOLDER, FORMAT, VERSION = "evaluations", "dist-ssl-evaluation", 1
 
 
-def leave_scores(
+def save_scores(
     checkpoint: Path | str,
     settings: dict[str, Any],
     scores: dict[str, Any],

@@ -57,7 +57,7 @@ def _defaults_of(config: Config, name: str, moved: MovedFiles) -> Iterator[tuple
 
     They are known by what they hold, since a release that adds a setting changes the hash.
     """
-    methods = [it.method.name for it in config.meanings()]
+    methods = [meaning.method.name for meaning in config.meanings()]
     for path in sorted(glob.glob(glob.escape(os.path.abspath(f"runs/{name}-")) + "[0-9a-f]" * 10)):
         # What this release cannot read, such as a newer one's run, is not this command's run.
         with suppress(UserError, KeyError, TypeError):

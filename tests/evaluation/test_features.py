@@ -9,7 +9,7 @@ from dist_ssl.distributed.hardware import Hardware
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
 from dist_ssl.evaluation import features
-from dist_ssl.evaluation.of_run import open_extractor
+from dist_ssl.evaluation.opening import find_model, open_extractor
 from dist_ssl.models.backbones import BackboneSpec, build_backbone
 from tests.rigs import files
 from tests.rigs.jobs import on_ranks
@@ -34,8 +34,8 @@ def test_features_come_at_the_precision_of_the_hardware(shards, unbroken):
     backbone.register_forward_hook(lambda module, images, output: seen.add(output.dtype))
     blocks = blocks_of(World(CPU), backbone, shards, "bf16")
     assert seen == {torch.bfloat16} and {it.features.dtype for it in blocks} == {torch.float32}
-    with open_extractor(unbroken, [], World(CPU)) as (extractor, _):
-        assert extractor.hardware.precision == "fp32"
+    extractor, _ = open_extractor(*find_model(unbroken, [], World(CPU)), None, World(CPU), None)
+    assert extractor.hardware.precision == "fp32"
 
 
 def test_batches_that_are_read_back_together_give_the_same_blocks(tmp_path, monkeypatch):

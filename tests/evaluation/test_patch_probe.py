@@ -14,9 +14,9 @@ from sklearn.linear_model import LogisticRegression
 import dist_ssl
 from dist_ssl.distributed.world import World
 from dist_ssl.errors import UserError
-from dist_ssl.evaluation import confusion, patch_probe
+from dist_ssl.evaluation import confusion, embed, patch_probe
 from dist_ssl.evaluation.mask_survey import Masked
-from dist_ssl.evaluation.of_run import open_extractor
+from dist_ssl.evaluation.opening import find_model, open_extractor
 from dist_ssl.evaluation.sets import masked_sets, open_sets
 from dist_ssl.runs.best import find_best
 from dist_ssl.runs.metrics import read_rows
@@ -55,9 +55,9 @@ def test_scores_are_scikit_learns_of_predictions_made_by_hand_and_the_same_on_th
 ):
     job = Job("eval", run, *(f"{key}={value}" for key, value in sets.items()), ranks=3)
     world = World(torch.device("cpu"))
-    with open_extractor(run, sets, world) as (extractor, _):
-        data = masked_sets(open_sets(extractor.config, world), extractor.config, world)
-        linear = patch_probe.fit_patch_probe(extractor, data.train).linear
+    extractor, _ = open_extractor(*find_model(run, sets, world), None, world, None)
+    data = masked_sets(open_sets(extractor.config, world), extractor.config, world)
+    linear = patch_probe.fit_patch_probe(extractor, data.train).linear
     vit, preprocess = dist_ssl.load_backbone(run, {"eval.fit": "stretch"})
     truths, predictions = [], []
     for path in sorted((sets["eval.test"] / "images").iterdir()):
@@ -90,12 +90,14 @@ def test_a_run_is_judged_by_miou_and_draws_its_patches(run, sets):
     assert np.abs(sheets[0][100:] - sheets[1][100:].astype(int)).mean() < 10 < sheets[0][100:].std()
 
 
-def test_embed_adds_the_patches_of_the_view_that_it_embeds(run, sets, tmp_path):
-    data, settings = sets["eval.test"], {"eval.fit": "stretch", "eval.part_size": 4}
-    dist_ssl.embed(run, data, tmp_path / "plain", settings)
+def test_embed_adds_the_patches_of_the_view_that_it_embeds(run, sets, tmp_path, monkeypatch):
+    data, settings = sets["eval.test"], {"eval.fit": "stretch"}
+    monkeypatch.setattr(embed, "_BYTES_OF_A_PART", 4 * (4 * 8 * 8 * 16))
+    dist_ssl.embed(run, data, tmp_path / "plain", settings | {"eval.part_size": 4})
     dist_ssl.embed(run, data, tmp_path / "patches", settings | {"eval.patches": True})
     plain, table = (pq.read_table(tmp_path / name) for name in ("plain", "patches"))
     assert table.drop_columns("patches").equals(plain)
+    assert len(list(tmp_path.glob("patches/part-*"))) == 3  # of four images, for their size
     vit, preprocess = dist_ssl.load_backbone(run, {"eval.fit": "stretch"})
     images = torch.stack([preprocess(data / path) for path in table["path"].to_pylist()])
     grids = vit.forward_features(images)[:, 1:].view(11, 8, 8, 16).detach()

@@ -1,6 +1,5 @@
 """Writes a model as a file or a folder that other programs open."""
 
-import copy
 import importlib.util
 import json
 import logging
@@ -61,19 +60,18 @@ def export(
         opened = open_model(model, overrides)
         announce(opened.source)
         try:
-            if is_folder:
-                if text := opened.weights.text:
-                    write_two_towers(opened, text, open_store(place))
-                else:
-                    write_folder(opened, open_store(place))
-                return place
-            if os.path.realpath(location) == os.path.realpath(opened.source.origin):
+            if is_folder and opened.weights.text:
+                write_two_towers(opened, opened.weights.text, open_store(place))
+            elif is_folder:
+                write_folder(opened, open_store(place))
+            elif os.path.realpath(location) == os.path.realpath(opened.source.origin):
                 raise UserError(f"{place} is the model itself. Export to another file.")
-            _check_may_write(parent, name, there)
-            if ending == ".onnx":
-                _write_onnx(opened, backbone, parent, name, there)
             else:
-                write_safetensors(opened.weights, location)
+                _check_may_write(parent, name, there)
+                if ending == ".onnx":
+                    _write_onnx(opened, backbone, parent, name, there)
+                else:
+                    write_safetensors(opened.weights, location)
         except OSError as error:
             cause = f"Cannot write {place}: {error.strerror}"
             raise UserError(f"{cause}. Choose another place.") from None
@@ -117,8 +115,7 @@ def _write_onnx(
     """A text tower goes to NAME.text.onnx, and its tokenizer to NAME.tokenizer.json."""
     if importlib.util.find_spec("onnxscript") is None:
         raise missing_extra("ONNX export", "onnx")
-    given = None if given is None else copy.deepcopy(given).cpu()
-    backbone, spec = model.build(given, dtype=torch.float32), model.spec
+    backbone, spec = model.build_copy(given, torch.float32), model.spec
     if text := model.weights.text:
         stem, tokenizer = name.removesuffix(".onnx"), text.spec.tokenizer
         of_text, of_tokenizer = f"{stem}.text.onnx", f"{stem}.tokenizer.json"

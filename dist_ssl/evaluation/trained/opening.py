@@ -1,5 +1,6 @@
 """Opens any model: a run, which may still be training, an export, or a pretrained one by name."""
 
+import copy
 import os
 from dataclasses import dataclass, replace
 from typing import Any
@@ -110,6 +111,10 @@ class Model:
         if text := self.weights.text:
             into = projected(into, text.image_projection(dtype or torch.float32))
         return into.eval()
+
+    def build_copy(self, given: nn.Module | None, dtype: torch.dtype) -> nn.Module:
+        """As `build`, on the CPU. A user's own module is left as it is."""
+        return self.build(None if given is None else copy.deepcopy(given).cpu(), dtype=dtype)
 
     def head(self, hardware: Hardware) -> Head | None:
         """None for a model that is not fine-tuned."""

@@ -8,8 +8,9 @@ import torch
 
 from dist_ssl.config.fields import on_disk_or_bucket, path_or_bucket
 from dist_ssl.config.loading import build_config
-from dist_ssl.config.schema import Config, Data, Provenance
-from dist_ssl.config.trees import Overrides, Tree, merge
+from dist_ssl.config.provenance import Provenance
+from dist_ssl.config.schema import Config, Data
+from dist_ssl.config.trees import Overrides, Tree, given_keys, merge
 from dist_ssl.console import say
 from dist_ssl.errors import UserError
 from dist_ssl.models import published
@@ -53,13 +54,13 @@ class Source:
         if recorded in (None, config.model.backbone):
             allowed += ("model.backbone",)
         check_overrides(overrides, allowed, self.origin)
-        named = any(it.partition("=")[0].strip() == "model.backbone" for it in overrides)
+        named = "model.backbone" in given_keys(overrides)
         if not (recorded or named):
             raise UserError(
                 f"{self.origin} was not written by dist-ssl, so its backbone is unknown. Name it "
                 "with the setting model.backbone, such as resnet50 or timm/vit_base_patch16_224."
             )
-        return config.noting(Provenance(frozenset(["model.backbone"] * named)))
+        return config.with_provenance(Provenance(frozenset(["model.backbone"] if named else [])))
 
     def weights(self, config: Config, start: Start = initial_weights) -> Weights:
         """With their spec, under the names and in the shapes of the backbone that it describes."""
@@ -79,7 +80,7 @@ class Source:
             return ours
         if not spec.name.startswith("timm/"):
             return replace(ours, spec=replace(spec, size=config.views.size))
-        args = {key: it for key, it in spec.args.items() if key != "img_size"}
+        args = {key: value for key, value in spec.args.items() if key != "img_size"}
         spec = replace(spec, size=config.views.size, args=args)
         check_patches(outline(spec), spec.name, config.views)
         return self._fitted(ours, spec, "")
@@ -112,7 +113,7 @@ def find_source(
 def check_overrides(overrides: Overrides, allowed: Sequence[str], fixed_by: str) -> None:
     for override in overrides:
         if not override.startswith(tuple(allowed)):
-            keys = ", ".join(it + "*" * it.endswith(".") for it in allowed)
+            keys = ", ".join(f"{key}*" if key.endswith(".") else key for key in allowed)
             key = override.partition("=")[0]
             raise UserError(f"{key} is fixed by {fixed_by}. Here you can set {keys}.")
 

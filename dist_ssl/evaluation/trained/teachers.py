@@ -15,7 +15,7 @@ from dist_ssl.config.fields import names_a_class
 from dist_ssl.config.methods import FrozenTeacherSettings
 from dist_ssl.config.pixel_format import PixelFormat
 from dist_ssl.config.schema import Config
-from dist_ssl.console import say
+from dist_ssl.console import counted, say
 from dist_ssl.errors import UserError
 from dist_ssl.evaluation.trained.sources import find_source
 from dist_ssl.models.backbones import BackboneSpec, SizeError, build_backbone
@@ -121,8 +121,9 @@ def _fitted(spec: BackboneSpec, data: PixelStatistics, config: Config) -> Backbo
 def _described(pixels: PixelFormat) -> str:
     if pixels.photos:
         return "8-bit photos"
+    channels = counted(pixels.stored_channels, "channel")
     chosen = "" if pixels.bands is None else f"bands {list(pixels.bands)} of "
-    return f"{chosen}{pixels.stored_channels} channel(s) of {' or '.join(pixels.kinds)} values"
+    return f"{chosen}{channels} of {' or '.join(pixels.kinds)} values"
 
 
 def _digest(weights: Weights, *, may_be_resampled: bool) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from dist_ssl.console import counted
 from dist_ssl.errors import UserError
 from dist_ssl.evaluation.trained.opening import Model, centre_crop
 from dist_ssl.models import published
@@ -17,8 +18,6 @@ from dist_ssl.runs import checkpoints
 from dist_ssl.runs.status import read_status
 from dist_ssl.storage.store import Store
 
-# The config comes last, since it is what makes the folder a model.
-_FILES = (published.WEIGHTS, "README.md", published.CONFIG)
 _AS_A_FILE = "Export to a file whose name ends in .safetensors or .onnx."
 _CROP_MODES = {"crop": "center", "pad": "border", "stretch": "squash"}
 _CARD = """\
@@ -30,7 +29,7 @@ tags: [timm, dist-ssl]
 
 # {architecture} {title}
 
-{what}, exported by dist-ssl. It takes {channels} channel(s) at {size} px{other_sizes}.
+{what}, exported by dist-ssl. It takes {channels} at {size} px{other_sizes}.
 
 ```python
 import timm
@@ -75,17 +74,17 @@ def write_folder(model: Model, folder: Store) -> None:
     card = _CARD.format(
         **words,
         architecture=config["architecture"],
-        channels=model.spec.pixels.channels,
+        channels=counted(model.spec.pixels.channels, "channel"),
         size=model.spec.size,
-        other_sizes=", or at any other size" * ("dynamic_img_pad" in config["model_args"]),
+        other_sizes=", or at any other size" if "dynamic_img_pad" in config["model_args"] else "",
         preprocessing=_FOR_PHOTOS if model.spec.pixels.photos else _FOR_OTHER_PIXELS,
     )
-    contents = (
-        weights.as_bytes(model.preprocess.describe()),
-        card.encode(),
-        as_json(config),
-    )
-    write_files(dict(zip(_FILES, contents, strict=True)), folder)
+    files = {
+        published.WEIGHTS: weights.as_bytes(model.preprocess.describe()),
+        "README.md": card.encode(),
+        published.CONFIG: as_json(config),  # Last, since it is what makes the folder a model.
+    }
+    write_files(files, folder)
 
 
 def _classifier_prefix(model: Model, head: HeadSpec) -> str:
@@ -155,7 +154,7 @@ def _in_timm(spec: BackboneSpec) -> BackboneSpec:
     args.pop("zero_init_residual", None)
     if is_torchvision_resnet(spec.name) and spec.name != "resnet18_cifar" and not args:
         return replace(spec, name=f"timm/{spec.name}", args={})
-    given = "".join(f", with model.args.{key}" for key in list(args)[:1])
+    given = f", with model.args.{next(iter(args))}" if args else ""
     raise UserError(
         f"timm cannot build {spec.name}{given}, so it could not open such a folder. {_AS_A_FILE}"
     )

@@ -61,9 +61,11 @@ SECTIONS = {
         Chart("Device memory (GB)", ("device_memory_gb",), "Peak, on the fullest GPU."),
     ),
 }
-_LOSS = Chart("Loss", ("loss",), "Comparable only under the same method, views and batch.")
 # Those of one metric, so that each run can have a line.
 ACROSS_RUNS = {
-    name: (*(it for it in charts if len(it.metrics) == 1), *[_LOSS] * (name == "Learning"))
+    name: tuple(chart for chart in charts if len(chart.metrics) == 1)
     for name, charts in SECTIONS.items()
 }
+ACROSS_RUNS["Learning"] += (
+    Chart("Loss", ("loss",), "Comparable only under the same method, views and batch."),
+)

@@ -73,22 +73,23 @@ def _describe(run_dir: Store, curves: Curves) -> dict[str, Any]:
             seconds += (row["step"] - step) * batch_size / row["images_per_s"]
             step = row["step"]
     kept, since = ([best.row()], best.scored_since) if best else ([], 0)
-    kind, rivals = comparable(kept + scored, since)
+    kind, candidates = comparable(kept + scored, since)
     scored = comparable(scored, since)[1]
-    evaluations = [it for it in read_scores(run_dir) if it["scores"]["step"] == status["step"]]
+    last_step = status["step"]
+    evaluations = [kept for kept in read_scores(run_dir) if kept["scores"]["step"] == last_step]
     if evaluations:
         own = evaluations[-1]["settings"].items()
-        settings |= {f"{key} (eval)": it for key, it in own if it != settings.get(key)}
+        settings |= {f"{key} (eval)": value for key, value in own if value != settings.get(key)}
     return {
         "run": run_dir.location,
         **{key: status[key] for key in ("state", "step", "total_steps")},
         "seconds": round(seconds, 3),
         "start": scored[0] if scored else None,
-        "best": kind and max(rivals, key=itemgetter(kind.key)),
+        "best": kind and max(candidates, key=itemgetter(kind.key)),
         "end": scored[-1] if scored else None,
         "effective_rank": rank,
         "eval": evaluations[-1]["scores"] if evaluations else None,
-        "settings": {key: it for key, it in settings.items() if not key.startswith(_UNSHOWN)},
+        "settings": {key: settings[key] for key in settings if not key.startswith(_UNSHOWN)},
     }
 
 
@@ -107,8 +108,8 @@ def _settings(run_dir: Store) -> dict[str, Any]:
 def _keep_what_differs(of_runs: list[dict[str, Any]]) -> None:
     """A setting that only some runs have, such as one method's own, is compared among those."""
     for key in {key for settings in of_runs for key in settings}:
-        first, *others = (it[key] for it in of_runs if key in it)
+        first, *others = (settings[key] for settings in of_runs if key in settings)
         is_own_choice = key.endswith("(eval)") and len(others) + 1 < len(of_runs)
-        if all(it == first for it in others) and not is_own_choice:
+        if all(other == first for other in others) and not is_own_choice:
             for settings in of_runs:
                 settings.pop(key, None)

@@ -7,7 +7,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from dist_ssl.console import duration, printable
+from dist_ssl.console import counted, duration, printable
 from dist_ssl.errors import UserError
 from dist_ssl.runs.reporting.comparison import Comparison
 from dist_ssl.runs.reporting.curves import TEMPLATES, together_html
@@ -115,7 +115,7 @@ def write_page(comparison: Comparison, path: Path) -> None:
     if path.is_file() and not _OUR_TITLE.search(Disk(path.parent).get(path.name, 0, 1000) or b""):
         raise UserError(f"{path} exists, and is no page that compare wrote. Choose another name.")
     page = TEMPLATES.get_template("comparison.html").render(
-        name=f"{len(comparison.rows):,} run{'s' * (len(comparison.rows) > 1)}",
+        name=counted(len(comparison.rows), "run"),
         table=_table(comparison),
         legend=_LEGEND,
         curves=together_html({_one_line(name): own for name, own in comparison.curves.items()}),

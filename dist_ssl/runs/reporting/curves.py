@@ -64,10 +64,10 @@ def together_html(runs: dict[str, Curves]) -> str:
     """Each chart has a line for each run with that metric, in the run's own style."""
 
     def lines(chart: Chart) -> list[_Line]:
-        found = ((name, it.curves.get(chart.metrics[0])) for name, it in runs.items())
+        found = ((name, run.curves.get(chart.metrics[0])) for name, run in runs.items())
         return [_Line(name, style, curve) for style, (name, curve) in enumerate(found) if curve]
 
-    return _html(ACROSS_RUNS, lines, max(it.curves["step"].last[0] for it in runs.values()))
+    return _html(ACROSS_RUNS, lines, max(run.curves["step"].last[0] for run in runs.values()))
 
 
 class _Line(NamedTuple):
@@ -81,9 +81,9 @@ def _html(
 ) -> str:
     sections = {
         name: [
-            it._asdict() | _draw(lines, max(1, last_step))
-            for it in charts
-            if (lines := lines_of(it))
+            chart._asdict() | _draw(lines, max(1, last_step))
+            for chart in charts
+            if (lines := lines_of(chart))
         ]
         for name, charts in layout.items()
     }

@@ -3,7 +3,7 @@
 from typing import Any
 
 from dist_ssl.errors import Failure, UserError, missing_extra
-from dist_ssl.runs.reporting.charts import CAPTIONS, SECTIONS
+from dist_ssl.runs.reporting.charts import CAPTIONS, SECTIONS, Chart
 from dist_ssl.runs.reporting.wandb_client import is_logged_in
 
 
@@ -13,12 +13,12 @@ def build_workspace(entity: str, project: str, *, captions: bool = False) -> Any
         from wandb_workspaces.reports import v2 as panels
     except ImportError:
         raise missing_extra("The dashboard", "dashboard") from None
+
+    def plot(chart: Chart) -> Any:
+        return panels.LinePlot(title=chart.title, x="step", y=list(chart.metrics))
+
     sections = [
-        workspaces.Section(
-            name=name,
-            is_open=True,
-            panels=[panels.LinePlot(title=it.title, x="step", y=list(it.metrics)) for it in charts],
-        )
+        workspaces.Section(name=name, is_open=True, panels=list(map(plot, charts)))
         for name, charts in SECTIONS.items()
         if captions or name != CAPTIONS
     ]

@@ -43,7 +43,7 @@ def data_sheet(
     images = ((images - lows) / (highs - lows)).clip(*pixels.limits)
     rows = [images]
     if not pixels.photos:
-        mean, std = (np.mean(it) if pixels.colour else np.array(it) for it in moments)
+        mean, std = map(np.mean if pixels.colour else np.array, moments)
         images = 0.5 + (images - mean) / std / (2 * _REACH)
         shown = range(min(pixels.channels, _MOST_CHANNELS_SHOWN) if pixels.channels > 1 else 0)
         rows = [_in_colour(images, pixels), *(images[..., [channel] * 3] for channel in shown)]
@@ -76,7 +76,7 @@ def sheet(
     side: int = CELL,
 ) -> bytes:
     """A JPEG of `(S, S, 3)` images. `framed` are cells, by row and column."""
-    pitch, indent = side + _GAP, 4 * _GAP * first_column_apart
+    pitch, indent = side + _GAP, 4 * _GAP if first_column_apart else 0
     width = max(map(len, rows)) * pitch - _GAP + indent
     canvas = Image.new("RGB", (width, len(rows) * pitch - _GAP), "white")
     for down, row in enumerate(rows):
@@ -84,7 +84,7 @@ def sheet(
             cell = Image.fromarray(pixels).resize((side, side), Image.Resampling.BICUBIC)
             if (down, across) in framed:
                 ImageDraw.Draw(cell).rectangle((0, 0, side - 1, side - 1), outline="lime", width=5)
-            canvas.paste(cell, (across * pitch + indent * (across > 0), down * pitch))
+            canvas.paste(cell, (across * pitch + (indent if across else 0), down * pitch))
     canvas.info["comment"] = comment.encode(errors="backslashreplace")[:60_000]
     return to_jpeg(canvas, quality=88)
 

@@ -12,7 +12,7 @@ from dist_ssl.runs.metrics import Row, is_training_row
 from dist_ssl.runs.reporting.confusion import confusion_lines
 from dist_ssl.runs.reporting.curves import TEMPLATES, Curves
 from dist_ssl.runs.reporting.pictures import lines_of
-from dist_ssl.runs.reporting.verdict import verdict
+from dist_ssl.runs.reporting.verdict import too_short, verdict
 from dist_ssl.storage.disk import Disk
 
 # The pictures that each evaluation draws anew.
@@ -32,6 +32,7 @@ class Report:
         self.store, self.run_dir = store, store.root
         self.total_steps, self._saved = total_steps, config.saved()
         self._config_text = text.dump(self._saved)
+        self.too_short = too_short(config, total_steps)
         self.curves = Curves()
         self.warnings: list[str] = []
         self._evaluations: list[Row] = []
@@ -43,11 +44,11 @@ class Report:
 
     def verdict(self, state: str, step: int) -> str:
         has_backbone = state in ("finished", "paused")
-        return verdict(self.store, self._evaluations, step if has_backbone else None)
+        change = verdict(self.store, self._evaluations, step if has_backbone else None)
+        return f"{change} {self.too_short}".strip() if state == "finished" else change
 
     def write(self, state: str, step: int, error: str | None = None) -> None:
-        pairs = self.run_dir / folder.PICTURES / "pairs.jpg"
-        data = self.run_dir / folder.PICTURES / "data.jpg"
+        pairs, data = (self.run_dir / folder.PICTURES / name for name in ("pairs.jpg", "data.jpg"))
         scored = next((row for row in reversed(self._evaluations) if "confusion" in row), {})
         mistakes = dict(sheets_by_step(self.run_dir, MISTAKES)).get(scored.get("step", -1))
         page = TEMPLATES.get_template("report.html").render(
@@ -58,7 +59,7 @@ class Report:
             step=step,
             total_steps=self.total_steps,
             verdict=self.verdict(state, step),
-            warnings=[printable(it) for it in (*self.warnings, error) if it],
+            warnings=[printable(line) for line in (*self.warnings, error) if line],
             curves=self.curves.html(),
             data=[(lines_of(data.read_bytes()), _inline(data))] if data.is_file() else [],
             pairs=[_inline(pairs)] if pairs.is_file() else [],

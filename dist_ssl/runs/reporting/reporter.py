@@ -56,6 +56,8 @@ class Reporter:
         self.store, self.config, run_dir = store, config, store.root
         self.metrics = MetricsFile(store, resumed_at)
         self.report = Report(store, config, total_steps)
+        if self.report.too_short:
+            say(self.report.too_short)
         self.tracker = Tracker(config, run_dir, run_id)
         self.last_evaluated: int | None = None
         self._live = LiveOutput() if in_notebook() else None
@@ -96,10 +98,8 @@ class Reporter:
         if self._events:
             with self.guard(_EVENTS):
                 self._events.add(row)
-        if (
-            not is_training_row(row)
-            or time.monotonic() - self._reported_at > _SECONDS_BETWEEN_REPORTS
-        ):
+        is_due = time.monotonic() - self._reported_at > _SECONDS_BETWEEN_REPORTS
+        if is_due or not is_training_row(row):
             with self.guard(_REPORT):
                 self.report.write("running", row["step"])
             self._reported_at = time.monotonic()

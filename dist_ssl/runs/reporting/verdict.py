@@ -1,9 +1,11 @@
-"""How a run's end compares with its start."""
+"""What a run has come to: how its end compares with its start, and whether it was too short."""
 
 import math
 from collections.abc import Iterable
 from typing import Any
 
+from dist_ssl.config.schema import Config
+from dist_ssl.console import counted
 from dist_ssl.runs import folder
 from dist_ssl.runs.best import find_best
 from dist_ssl.runs.metrics import Row
@@ -11,6 +13,18 @@ from dist_ssl.runs.scores import comparable
 from dist_ssl.storage.opening import Folder
 
 _ERRORS_OF_A_REAL_CHANGE = 2
+_FEWEST_USEFUL_STEPS = 50
+
+
+def too_short(config: Config, total_steps: int) -> str:
+    """Empty unless the run has only a handful of steps, as a small folder gives by default."""
+    if total_steps >= _FEWEST_USEFUL_STEPS:
+        return ""
+    way_out = "raise train.epochs, or lower train.batch_size"
+    if config.train.steps:
+        way_out = "raise train.steps"
+    steps = counted(total_steps, "step")
+    return f"This run has only {steps}, too few to learn much: for a longer one, {way_out}."
 
 
 def verdict(run_dir: Folder, rows: Iterable[Row], last_step: int | None = None) -> str:
@@ -42,5 +56,5 @@ def _in_words(change: float, error: float | None) -> str:
     if not change:
         return "the same as at the start"
     is_noise = error is not None and abs(change) < _ERRORS_OF_A_REAL_CHANGE * error
-    doubt = ", though by less than two standard errors" * is_noise
+    doubt = ", though by less than two standard errors" if is_noise else ""
     return f"{'better' if change > 0 else 'worse'} than the start{doubt}"

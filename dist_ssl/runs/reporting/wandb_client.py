@@ -106,7 +106,7 @@ class _Client:
         return self._finish(run, "failed")
 
     def _finish(self, run: Any, state: str) -> None:
-        exit_code = int(state in ("failed", "interrupted"))
+        exit_code = 1 if state in ("failed", "interrupted") else 0
         # A sweep would run a pre-empted trial again, though its own agent may have stopped it.
         if state == "interrupted" and (self.stop_was_pressed.is_set() or run.sweep_id):
             exit_code = _KILLED
