@@ -178,7 +178,7 @@ class Mirror(Workplace):
             self._clear(_KEPT_HERE)  # While the lease is ours, no other launch here is in the copy.
         elif self._lease.is_fresh and read_status(self).get("state") in ("failed", "interrupted"):
             with suppress(Failure):  # A bucket that takes no checkpoint may still take this.
-                self._send_status(self._lease.hasty_bucket, is_final=True)
+                self._send_status(self._lease.without_retries, is_final=True)
         self._phase = "ended"
         self._wake.set()
 

@@ -1,6 +1,7 @@
-"""The store under a prefix in a bucket."""
+"""A `Store` under a prefix in a bucket."""
 
 import io
+import math
 import os
 import shutil
 import tempfile
@@ -13,7 +14,7 @@ from dist_ssl.config.schema import Data
 from dist_ssl.console import still_working
 from dist_ssl.errors import Failure, UserError
 from dist_ssl.files import replacing
-from dist_ssl.storage.buckets import Bucket, Part
+from dist_ssl.storage.buckets import Bucket, UploadPart
 from dist_ssl.storage.faults import Absent, FileFault
 from dist_ssl.storage.lease import Lease
 from dist_ssl.storage.remote import Storage
@@ -21,19 +22,19 @@ from dist_ssl.storage.service import BLOCK
 from dist_ssl.storage.store import Store, as_bytes, at_once
 
 T = TypeVar("T")
-# A failed part is all that is sent again. S3 takes at most 10,000.
+# Larger files are sent in parts, so that only a failed part is sent again. S3 takes 10,000 parts.
 _PART_BYTES, _MOST_PARTS = 16 * 2**20, 10_000
 
 
 class BucketStore(Store):
-    """Each request is tried as often as `settings` say, and then raises a Failure."""
+    """Each request is tried again up to `settings.retries` times. Then a Failure is raised."""
 
     commits_folders = False
 
     def __init__(self, url: str, settings: Data | None = None) -> None:
         super().__init__()
         self.location, self.storage = url, Storage(settings or Data())
-        # Where `stage` and `on_disk` make their folders. None is the temporary folder.
+        # Where `stage` and `on_disk` make their folders. None means the system's temporary folder.
         self.scratch: Path | None = None
 
     def place(self, name: str = "") -> str:
@@ -54,8 +55,8 @@ class BucketStore(Store):
         sizes = {}
         for entry in found:
             key = entry.url.partition("://")[2]
-            # A key may hold anything, and a name will be a path on this machine.
-            if key.startswith(inside) and not {"", ".", ".."} & {*key.split("/")}:
+            # A name will become a path on this machine, so a key with a part like `..` is left out.
+            if key.startswith(inside) and {"", ".", ".."}.isdisjoint(key.split("/")):
                 name = key.removeprefix(inside)
                 sizes[f"{name}/" if entry.is_folder else name] = entry.size or 0
         return dict(sorted(sizes.items()))
@@ -70,12 +71,12 @@ class BucketStore(Store):
         return self._read(name, read)
 
     def download(self, names: Iterable[str], folder: Path) -> None:
-        """Those that exist."""
+        """Copy these files into `folder`. Absent ones are skipped."""
 
         def download_one(name: str) -> None:
             def copy(bucket: Bucket, url: str) -> None:
                 with bucket.open(url) as stream:
-                    stream.peek()  # One that is absent must leave no folder.
+                    stream.peek()  # Raises if the file is absent, before a folder is made.
                     (folder / name).parent.mkdir(parents=True, exist_ok=True)
                     with replacing(folder / name, durable=False) as path, path.open("wb") as file:
                         shutil.copyfileobj(stream, file, BLOCK)
@@ -90,19 +91,19 @@ class BucketStore(Store):
     def upload(
         self, name: str, file: BinaryIO, advance: Callable[[int], None] = lambda _: None
     ) -> None:
-        """As much as the file holds now. `advance` is told the size of each part that arrives."""
+        """Send what `file` holds now. `advance` is called with the size of each part sent."""
         size = file.seek(0, os.SEEK_END)
         if size <= _PART_BYTES:
             content = _read_at(file, 0, size)
             self._change(name, lambda bucket, url: bucket.write(url, content))
             advance(size)
             return
-        step = _PART_BYTES * -(-size // (_PART_BYTES * _MOST_PARTS))
+        step = _PART_BYTES * math.ceil(size / (_PART_BYTES * _MOST_PARTS))
         upload = self._change(name, lambda bucket, url: bucket.begin_parts(url))
 
         def send(start: int) -> Any:
             content = _read_at(file, start, min(step, size - start))
-            part = Part(upload, start // step + 1, start, size, content)
+            part = UploadPart(upload, start // step + 1, start, size, content)
             receipt = self._change(name, lambda bucket, url: bucket.write_part(url, part))
             advance(len(content))
             return receipt
@@ -151,14 +152,14 @@ class BucketStore(Store):
 
     def lease(self, name: str) -> Lease:
         settings = self.storage.settings
-        hasty = {"retries": 0, "stall_seconds": min(5.0, settings.stall_seconds)}
-        hasty_store = BucketStore(self.location, settings.model_copy(update=hasty))
-        return Lease(self, hasty_store, name)
+        one_try = {"retries": 0, "stall_seconds": min(5.0, settings.stall_seconds)}
+        return Lease(self, BucketStore(self.location, settings.model_copy(update=one_try)), name)
 
     def _service(self) -> Bucket:
         return cast(Bucket, self.storage.service(self.location))
 
     def _read(self, name: str, work: Callable[[Bucket, str], T]) -> T | None:
+        """Run a request that reads, with retries. Return None if the file is absent."""
         url = self.place(name)
 
         def attempt() -> T | None:
@@ -175,6 +176,7 @@ class BucketStore(Store):
             raise UserError(f"{url} {fault}. Check the URL and your credentials.") from None
 
     def _change(self, name: str, work: Callable[[Bucket, str], T]) -> T:
+        """Run a request that writes or deletes, with retries, while the lease is held."""
         url = self.place(name)
 
         def attempt() -> T:
@@ -191,7 +193,7 @@ class BucketStore(Store):
 
 
 def _read_at(file: BinaryIO, start: int, size: int) -> bytes:
-    """From any thread."""
+    """Does not move the file's position, so threads can share the file."""
     if isinstance(file, io.BytesIO):
         return file.getvalue()[start : start + size]
     return os.pread(file.fileno(), size, start)

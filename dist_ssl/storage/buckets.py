@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 from fsspec.asyn import sync
 
 from dist_ssl.errors import missing_extra
-from dist_ssl.storage.faults import Passing, Refusal
+from dist_ssl.storage.faults import HttpError, Transient
 from dist_ssl.storage.service import Entry, Service, Stream
 
 # A client that fsspec kept would hold on to old listings and old credentials.
 _FRESH = {"skip_instance_cache": True, "use_listings_cache": False}
 
 
-class Part(NamedTuple):
-    """Of an upload that is too large for one request."""
+class UploadPart(NamedTuple):
+    """One part of an upload that is too large for one request."""
 
     upload: str
     number: int  # From 1.
@@ -31,18 +31,20 @@ class Part(NamedTuple):
 
 
 class Bucket(Service):
-    system: Any
+    """A service that can also be written to. Large files take S3's steps of a multipart upload."""
+
+    fs: Any  # The client, an fsspec file system.
     parts_at_once: int
 
-    def look(self, url: str) -> Entry:
-        return Entry.of(url, self.wait_for(lambda: self.system._info(url)))
+    def stat(self, url: str) -> Entry:
+        return Entry.of(url, self.wait_for(lambda: self.fs._info(url)))
 
     def entries(self, folder: str, *, deep: bool) -> list[Entry]:
         # With a depth, `find` would pass over the folders that it fails to list.
         if deep:
-            found = self.system.find(folder, detail=True).values()
+            found = self.fs.find(folder, detail=True).values()
         else:
-            found = self.system.ls(folder, detail=True)
+            found = self.fs.ls(folder, detail=True)
         scheme = folder.partition("://")[0]
         return [
             Entry.of(f"{scheme}://{fields['name']}", fields)
@@ -51,28 +53,28 @@ class Bucket(Service):
         ]
 
     def read_part(self, url: str, start: int, stop: int | None) -> bytes:
-        return self.wait_for(lambda: self.system._cat_file(url, start=start, end=stop))
+        return self.wait_for(lambda: self.fs._cat_file(url, start=start, end=stop))
 
     def remove(self, url: str) -> None:
         with suppress(FileNotFoundError):
-            self.wait_for(lambda: self.system._rm_file(url))
+            self.wait_for(lambda: self.fs._rm_file(url))
 
     @abstractmethod
     def write(self, url: str, content: bytes) -> None: ...
 
     @abstractmethod
     def begin_parts(self, url: str) -> str:
-        """Return the upload's name."""
+        """Return the upload's ID."""
 
     @abstractmethod
-    def write_part(self, url: str, part: Part) -> Any:
+    def write_part(self, url: str, part: UploadPart) -> Any:
         """Return a receipt for `end_parts`."""
 
     def end_parts(self, url: str, upload: str, receipts: list[Any]) -> None:
-        """For a service that does not end an upload at its last part."""
+        """Complete the upload. Google does that by itself, at the last part."""
 
     def abort_parts(self, url: str, upload: str) -> None:
-        """For a service that bills the parts of an unfinished upload."""
+        """Delete the parts of an unfinished upload, which S3 would bill."""
 
 
 class S3(Bucket):
@@ -84,26 +86,28 @@ class S3(Bucket):
             from s3fs import S3FileSystem
         except ImportError:
             raise missing_extra("s3://", "s3") from None
-        config = {"connect_timeout": stall_seconds, "read_timeout": stall_seconds}
-        config |= {"max_pool_connections": 32}
-        client = partial(
-            S3FileSystem, config_kwargs={**config, "retries": {"total_max_attempts": 1}}, **_FRESH
-        )
-        self.system = client()
-        about = self.system.connect().meta
-        if sync(self.system.loop, self.system.session.get_credentials) is None:
-            self.system, self.anonymous = client(anon=True), True
-            about = self.system.connect().meta
-        self.system.retries = 1
-        if ".amazonaws." not in about.endpoint_url:
+        config = {
+            "connect_timeout": stall_seconds,
+            "read_timeout": stall_seconds,
+            "max_pool_connections": 32,
+            "retries": {"total_max_attempts": 1},
+        }
+        client = partial(S3FileSystem, config_kwargs=config, **_FRESH)
+        self.fs = client()
+        meta = self.fs.connect().meta
+        if sync(self.fs.loop, self.fs.session.get_credentials) is None:
+            self.fs, self.anonymous = client(anon=True), True
+            meta = self.fs.connect().meta
+        self.fs.retries = 1
+        if ".amazonaws." not in meta.endpoint_url:
             # Some releases of Ceph refuse the checksum that would trail an upload over HTTPS.
-            about.config.request_checksum_calculation = "when_required"
+            meta.config.request_checksum_calculation = "when_required"
             # rclone answers a request for a range with the checksum of the whole file.
-            about.config.response_checksum_validation = "when_required"
+            meta.config.response_checksum_validation = "when_required"
 
-    def look(self, url: str) -> Entry:
+    def stat(self, url: str) -> Entry:
         try:
-            return super().look(url)
+            return super().stat(url)
         except (FileNotFoundError, TimeoutError):
             raise
         except OSError:
@@ -114,12 +118,12 @@ class S3(Bucket):
 
     @contextmanager
     def open(self, url: str) -> Iterator[Stream]:
-        file = self.wait_for(lambda: self.system.open_async(url))
+        file = self.wait_for(lambda: self.fs.open_async(url))
         try:
             yield self.stream(file.read)
         finally:
             if file.r is not None:
-                self.system.loop.call_soon_threadsafe(file.r.close)
+                self.fs.loop.call_soon_threadsafe(file.r.close)
 
     def write(self, url: str, content: bytes) -> None:
         put = partial(self._call, "put_object", url, ContentType=_media_type(url))
@@ -129,7 +133,7 @@ class S3(Bucket):
         begin = partial(self._call, "create_multipart_upload", url, ContentType=_media_type(url))
         return self.wait_for(begin)["UploadId"]
 
-    def write_part(self, url: str, part: Part) -> Any:
+    def write_part(self, url: str, part: UploadPart) -> Any:
         put = partial(self._call, "upload_part", url, UploadId=part.upload, PartNumber=part.number)
         answer = self.send(part.content, lambda body: put(Body=body))
         return {"PartNumber": part.number, "ETag": answer["ETag"]}
@@ -137,16 +141,16 @@ class S3(Bucket):
     def end_parts(self, url: str, upload: str, receipts: list[Any]) -> None:
         # This can take minutes, in which the server sends spaces. So only silence times out.
         parts = {"UploadId": upload, "MultipartUpload": {"Parts": receipts}}
-        sync(self.system.loop, self._call, "complete_multipart_upload", url, **parts)
+        sync(self.fs.loop, self._call, "complete_multipart_upload", url, **parts)
 
     def abort_parts(self, url: str, upload: str) -> None:
         self.wait_for(partial(self._call, "abort_multipart_upload", url, UploadId=upload))
 
     async def _call(self, operation: str, url: str, **fields: Any) -> Any:
-        bucket, key, _ = self.system.split_path(url)
-        # fsspec's config may ask for encryption, for one.
-        own = self.system.s3_additional_kwargs
-        return await self.system._call_s3(operation, own, Bucket=bucket, Key=key, **fields)
+        bucket, key, _ = self.fs.split_path(url)
+        # The user's fsspec config may add fields, for example to ask for encryption.
+        own = self.fs.s3_additional_kwargs
+        return await self.fs._call_s3(operation, own, Bucket=bucket, Key=key, **fields)
 
 
 class Google(Bucket):
@@ -162,35 +166,35 @@ class Google(Bucket):
         from aiohttp import ClientTimeout
 
         silence = ClientTimeout(connect=stall_seconds, sock_read=stall_seconds)
-        self.system = GCSFileSystem(requests_timeout=silence, **_FRESH)
-        self.anonymous = self.system.credentials.credentials is None
+        self.fs = GCSFileSystem(requests_timeout=silence, **_FRESH)
+        self.anonymous = self.fs.credentials.credentials is None
         # Its wrapper retries a refusal for half a minute, and logs a traceback for each error.
-        self.system._request = partial(inspect.unwrap(GCSFileSystem._request), self.system)
+        self.fs._request = partial(inspect.unwrap(GCSFileSystem._request), self.fs)
 
     @contextmanager
     def open(self, url: str) -> Iterator[Stream]:
-        """One request, so one generation. The client's own files read by many, and open folders."""
-        system = self.system
+        """In one request, so that the file cannot be replaced halfway. gcsfs would make many."""
+        fs = self.fs
 
         async def request() -> Any:
-            session = await system._set_session()
-            signed = {"headers": system._get_headers(None), "params": system._get_params({})}
-            return await session.get(system.url(url), timeout=system.requests_timeout, **signed)
+            session = await fs._set_session()
+            signed = {"headers": fs._get_headers(None), "params": fs._get_params({})}
+            return await session.get(fs.url(url), timeout=fs.requests_timeout, **signed)
 
         response = self.wait_for(request)
         try:
             if response.status == 404:
                 raise FileNotFoundError(url)
             if response.status >= 400:
-                raise Refusal(response.status, response.headers, self.wait_for(response.read))
+                raise HttpError(response.status, response.headers, self.wait_for(response.read))
             yield self.stream(response.content.read)
         finally:
-            system.loop.call_soon_threadsafe(response.release)
+            fs.loop.call_soon_threadsafe(response.release)
 
     def write(self, url: str, content: bytes) -> None:
-        boundary, about = uuid.uuid4().hex, json.dumps({"name": self.system.split_path(url)[1]})
+        boundary, meta = uuid.uuid4().hex, json.dumps({"name": self.fs.split_path(url)[1]})
         start = (
-            f"--{boundary}\nContent-Type: application/json; charset=UTF-8\n\n{about}\n"
+            f"--{boundary}\nContent-Type: application/json; charset=UTF-8\n\n{meta}\n"
             f"--{boundary}\nContent-Type: {_media_type(url)}\n\n"
         )
         whole = start.encode() + content + f"\n--{boundary}--".encode()
@@ -198,26 +202,26 @@ class Google(Bucket):
         self._post(self._uploads(url), whole, headers, uploadType="multipart")
 
     def begin_parts(self, url: str) -> str:
-        about = json.dumps({"name": self.system.split_path(url)[1]}).encode()
+        meta = json.dumps({"name": self.fs.split_path(url)[1]}).encode()
         headers = {"Content-Type": "application/json", "X-Upload-Content-Type": _media_type(url)}
-        return self._post(self._uploads(url), about, headers, uploadType="resumable")["Location"]
+        return self._post(self._uploads(url), meta, headers, uploadType="resumable")["Location"]
 
-    def write_part(self, url: str, part: Part) -> None:
+    def write_part(self, url: str, part: UploadPart) -> None:
         """The server passes over the bytes that it has from an earlier try."""
         last = part.start + len(part.content) - 1
         span = {"Content-Range": f"bytes {part.start}-{last}/{part.whole_size}"}
         received = self._post(part.upload, part.content, span).get("Range")
         is_last = last + 1 == part.whole_size
         if received != (None if is_last else f"bytes=0-{last}"):
-            raise Passing("the server kept only some of a part")
+            raise Transient("the server kept only some of a part")
 
     def _uploads(self, url: str) -> str:
-        return f"{self.system._location}/upload/storage/v1/b/{self.system.split_path(url)[0]}/o"
+        return f"{self.fs._location}/upload/storage/v1/b/{self.fs.split_path(url)[0]}/o"
 
     def _post(self, address: str, content: bytes, headers: dict[str, str], **query: str) -> Any:
         """Return the answer's headers."""
         headers = {**headers, "Content-Length": str(len(content))}
-        post = partial(self.system._call, "POST", address, headers=headers, **query)
+        post = partial(self.fs._call, "POST", address, headers=headers, **query)
         return self.send(content, lambda body: post(data=body))[0]
 
 

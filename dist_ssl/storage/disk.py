@@ -1,4 +1,4 @@
-"""The store on a disk, where changes are renames and the lease is a file lock."""
+"""A `Store` on a disk. Changes are atomic renames, and the lease is a file lock."""
 
 import os
 import shutil
@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from dist_ssl.errors import InUse, TakenOver, UserError
 from dist_ssl.files import remove_partial_files, sync, try_lock, write_atomically
-from dist_ssl.storage.store import Store, as_bytes
+from dist_ssl.storage.store import Store
 
 _STAGE = ".writing"
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
@@ -34,7 +34,8 @@ class Disk(Store):
         found = []
         for top, folders, files in os.walk(self.root):
             folders.sort()
-            found += [Path(top)] if name in files else []
+            if name in files:
+                found.append(Path(top))
             links = filter(Path.is_symlink, (Path(top, folder) for folder in folders))
             found += [link for link in links if os.path.exists(link / name)]
         return ["/".join(folder.relative_to(self.root).parts) for folder in found]
@@ -60,7 +61,7 @@ class Disk(Store):
         return None
 
     def put(self, name: str, content: bytes | str, *, durable: bool = True) -> None:
-        write_atomically(self._path_to_write(name), as_bytes(content), durable=durable)
+        write_atomically(self._path_to_write(name), content, durable=durable)
 
     def append_to(self, name: str) -> BinaryIO:
         """For a log, whose readers expect that its last line may be cut."""
@@ -123,7 +124,7 @@ class Disk(Store):
         try:
             yield stage
         finally:
-            self.check_lease()  # It may be the next owner's by now.
+            self.check_lease()  # If the lease is lost, the stage is its next holder's.
             shutil.rmtree(stage, ignore_errors=True)
 
 
@@ -143,7 +144,7 @@ class FileLock:
         return try_lock(self._file.fileno())
 
     def replace(self) -> None:
-        """A new file frees us from a dead machine's lock, and tells its holder, should it wake."""
+        """Take over a dead machine's lock by making a new file. Its holder then sees `is_lost`."""
         self._path.unlink(missing_ok=True)
         self._file, stale = self._path.open("ab"), self._file
         stale.close()

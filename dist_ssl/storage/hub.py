@@ -20,7 +20,7 @@ _LOCATION = re.compile(
 )
 
 
-class _Place(NamedTuple):
+class _RepoPath(NamedTuple):
     root: str
     kind: str
     repository: str
@@ -38,7 +38,7 @@ class _Place(NamedTuple):
 
 
 class Hub(Service):
-    rationed = True
+    has_tight_quota = True
 
     def __init__(self, stall_seconds: float, beat: Callable[[float], None]) -> None:
         super().__init__(stall_seconds, beat)
@@ -57,11 +57,11 @@ class Hub(Service):
 
         self._web = Web(stall_seconds, beat, middlewares=[sign])
 
-    def look(self, url: str) -> Entry:
-        return self._web.look(self._address(url))._replace(url=url)
+    def stat(self, url: str) -> Entry:
+        return self._web.stat(self._address(url))._replace(url=url)
 
     def entries(self, folder: str, *, deep: bool) -> list[Entry]:
-        place = _Place.of(folder)
+        place = _RepoPath.of(folder)
         path = "/" + quote(place.path, safe="") if place.path else ""
         page: str | None = (
             f"{self._endpoint}/api/{place.kind}/{place.repository}/tree{place.revision}{path}"
@@ -82,7 +82,7 @@ class Hub(Service):
         return self._web.read_part(self._address(url), start, stop)
 
     def _address(self, url: str) -> str:
-        place = _Place.of(url)
+        place = _RepoPath.of(url)
         kind = "" if place.kind == "models" else f"{place.kind}/"
         path = quote(place.path)
         return f"{self._endpoint}/{kind}{place.repository}/resolve{place.revision}/{path}"

@@ -1,13 +1,16 @@
 """A capped folder of copies that all ranks, workers and jobs of a node share.
 
-A copy appears by a rename, so it is whole or absent. All locks are `flock`s, which a killed
-process gives up. A download's file is as long as the room that it has reserved. The folder may
-be removed at any time. A run that writes to the same disk has a `.room` file, whose name says
-how many bytes the copies must leave it.
+The folder may be removed at any time. All locks are `flock`s, which a killed process gives up.
+There are three kinds of file:
+
+    KEY.shard   A finished copy. It appears by a rename, so it is whole or absent.
+    ID.part     A copy that is being written. Its length is the room that it has reserved.
+    ID.N.room   Says that copies must leave N bytes free, for a run that writes to this disk.
 """
 
 import errno
 import fcntl
+import math
 import os
 import re
 import shutil
@@ -47,13 +50,14 @@ class NodeCache:
         self._make_folders()
 
     def limit(self) -> int:
-        with self._accounts():
+        """The bytes that the cache may use: its cap, or less if the disk is fuller."""
+        with self._exclusive():
             return self._limit(self._entries())
 
     def too_small(self, need: int, limit: int | None = None) -> UserError:
         limit = self.limit() if limit is None else limit
         way_out = (
-            f"Set data.cache_size={-(-need // 10**6)}MB or more"
+            f"Set data.cache_size={math.ceil(need / 10**6)}MB or more"
             if limit == self.cap
             else "Set data.cache_dir to a larger disk"
         )
@@ -74,17 +78,18 @@ class NodeCache:
 
     def discard(self, key: str, damaged: BinaryIO) -> None:
         """Remove a copy, unless another process has put a new one in its place."""
-        with suppress(TryAgain), self._accounts():
+        with suppress(TryAgain), self._exclusive():
             if os.path.samestat(self._path(key).stat(), os.fstat(damaged.fileno())):
                 self._path(key).unlink()
 
     def retire(self, key: str) -> None:
-        """Make a copy the first to go, ahead of those that were fetched early and wait."""
+        """Mark a copy as no longer needed, so that it is evicted before prefetched ones."""
         with suppress(OSError):
             os.utime(self._path(key), (1, 1))
 
     @contextmanager
-    def sole_fetcher(self, key: str, beat: Callable[[], None]) -> Iterator[None]:
+    def download_lock(self, key: str, beat: Callable[[], None]) -> Iterator[None]:
+        """Keeps two processes from fetching the same copy. Calls `beat` while it waits."""
         with self._lock_file(key[:3]) as lock:
             while not try_lock(lock.fileno()):
                 beat()
@@ -92,12 +97,12 @@ class NodeCache:
             yield
 
     @contextmanager
-    def part(
-        self, expected_size: int, beat: Callable[[], None], beside: "Part | None" = None
-    ) -> Iterator["Part"]:
-        """`beside` is one that the caller needs at the same time."""
+    def partial_copy(
+        self, expected_size: int, beat: Callable[[], None], beside: "PartialCopy | None" = None
+    ) -> Iterator["PartialCopy"]:
+        """A new file to write a copy into. `beside` is another one that the caller holds."""
         with self._locked_file("part") as file:
-            part = Part(self, file, expected_size, beat)
+            part = PartialCopy(self, file, expected_size, beat)
             try:
                 self.reserve(file, expected_size)
                 yield part
@@ -107,17 +112,18 @@ class NodeCache:
                     raise self.too_small(2 * need) from None
                 raise
 
-    def publish(self, part: "Part", key: str) -> BinaryIO:
+    def publish(self, part: "PartialCopy", key: str) -> BinaryIO:
+        """Make a partial copy the finished one under `key`, and open it."""
         part.trim()
         with self.own_faults():
             os.fsync(part.file.fileno())
-        with self._accounts():
+        with self._exclusive():
             os.replace(part.file.name, self._path(key))
             return self._path(key).open("rb")
 
     def reserve(self, file: BinaryIO, size: int) -> None:
         """Grow `file` to `size`, evicting what is least recently used."""
-        with self._accounts():
+        with self._exclusive():
             entries = self._entries()
             limit = self._limit(entries)
             if size > limit:
@@ -131,14 +137,14 @@ class NodeCache:
     def room(self, size: int) -> Iterator[None]:
         """Evict until that many bytes of the disk are free, and let no download take them."""
         with self._locked_file(f"{size}.room"):
-            with self._accounts():
+            with self._exclusive():
                 entries = self._entries()
                 _evict(entries, self._limit(entries))
             yield
 
     @contextmanager
     def own_faults(self) -> Iterator[None]:
-        """So that trouble with this disk is not blamed on the server or on the file."""
+        """Blame an OSError on the cache's disk, and not on the server or the shard."""
         try:
             yield
         except OSError as error:
@@ -174,7 +180,7 @@ class NodeCache:
     @contextmanager
     def _locked_file(self, ending: str) -> Iterator[BinaryIO]:
         path = self.folder / f"{uuid.uuid4().hex[:24]}.{ending}"
-        with self._accounts():
+        with self._exclusive():
             file = path.open("w+b")
             try_lock(file.fileno())
         try:
@@ -186,7 +192,8 @@ class NodeCache:
                 file.close()
 
     @contextmanager
-    def _accounts(self) -> Iterator[None]:
+    def _exclusive(self) -> Iterator[None]:
+        """Keeps other processes from changing the cache."""
         with self._lock_file("accounts") as lock, self.own_faults():
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX)
@@ -195,7 +202,7 @@ class NodeCache:
             yield
 
     def _entries(self) -> dict[Path, os.stat_result]:
-        """Clears what killed processes have left."""
+        """The cache's files. Those that a killed process has left are removed."""
         entries = {}
         for entry in os.scandir(self.folder):
             if _OURS.fullmatch(entry.name):
@@ -213,7 +220,7 @@ class NodeCache:
         return max(0, min(self.cap, int(room * _SHARE_OF_FREE_DISK) - of_runs))
 
 
-class Part:
+class PartialCopy:
     """A file in the cache that reserves room before each write."""
 
     def __init__(
@@ -241,7 +248,7 @@ class Part:
 
 
 def _evict(entries: dict[Path, os.stat_result], limit: int) -> bool:
-    """The least recently used first. Return whether the rest is within the limit."""
+    """Remove the least recently used copies. Return whether the rest is within the limit."""
     size = sum(status.st_size for status in entries.values())
     for path in sorted(entries, key=lambda path: entries[path].st_mtime):
         if size > limit and path.suffix == ".shard":

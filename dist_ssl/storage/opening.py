@@ -1,4 +1,4 @@
-"""The one place that tells a disk from a bucket."""
+"""Opens a path as a `Disk`, and a URL as a `BucketStore`."""
 
 import os
 from pathlib import Path
@@ -21,7 +21,7 @@ def open_store(folder: Folder, settings: Data | None = None) -> Store:
 
 
 def store_and_name(file: str | os.PathLike[str], settings: Data | None = None) -> tuple[Store, str]:
-    """The folder that holds a file, and the file's name. That of a whole bucket is ""."""
+    """The folder that holds a file, and the file's name. For a whole bucket, the name is empty."""
     folder, name = os.path.split(file)
     if is_url(location := os.fspath(file)) and not is_url(folder):
         folder, name = location, ""

@@ -9,9 +9,9 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from dist_ssl.config.fields import is_url
-from dist_ssl.errors import Failure, UserError
+from dist_ssl.errors import Failure
 from dist_ssl.storage import local
-from dist_ssl.storage.faults import FileFault
+from dist_ssl.storage.faults import as_user_error
 from dist_ssl.storage.remote import Storage
 from dist_ssl.storage.store import at_once
 
@@ -21,19 +21,20 @@ _LARGEST_REQUEST = 2**22
 
 
 class Ranges:
-    """It keeps no file open. A file that is lost or forbidden raises UserError."""
+    """Byte ranges of a file, which is not kept open. A lost or forbidden one raises UserError."""
 
     def __init__(self, location: str, size: int, storage: Storage) -> None:
         self.location, self.size, self._storage = location, size, storage
         self._is_remote = is_url(location)
 
     def read(self, starts: np.ndarray, lengths: np.ndarray) -> list[memoryview]:
-        """`(N,)` each. A part that reaches past the end of the file comes short."""
+        """Both arrays are `(N,)`. A range that reaches past the end of the file is cut short."""
         if len(starts) < 2:
             return self._fetch(list(zip(starts.tolist(), (starts + lengths).tolist(), strict=True)))
         ends = starts + lengths
         gaps = starts[1:] - ends[:-1]
         widest = _GAP_ON_A_SERVER if self._is_remote else _GAP_ON_A_DISK
+        # Ranges that lie close together are read as one block. `is_first` marks where blocks begin.
         is_first = np.append(True, (gaps < 0) | (gaps > widest))
         is_first[1:] |= starts[1:] // _LARGEST_REQUEST != starts[:-1] // _LARGEST_REQUEST
         firsts = np.flatnonzero(is_first)
@@ -45,7 +46,7 @@ class Ranges:
         return [blocks[number][start:end] for number, start, end in places]
 
     def is_readable(self) -> bool:
-        """Of a file on a disk. A server has said so by giving its size."""
+        """A remote file counts as readable, since its server has given its size."""
         return self._is_remote or (
             os.path.isfile(self.location) and os.access(self.location, os.R_OK)
         )
@@ -55,7 +56,7 @@ class Ranges:
 
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
-        """For a library that reads a header."""
+        """As a file object, for a library that reads a header."""
         raw = _AsFile(self)
         try:
             yield io.BufferedReader(raw, _GAP_ON_A_SERVER if self._is_remote else _GAP_ON_A_DISK)
@@ -79,22 +80,20 @@ class Ranges:
                 location, lambda: storage.service(location).read_part(location, start, end)
             )
 
-        try:
+        with as_user_error(location):
             if not self._is_remote:
                 blocks = storage.retrying(location, from_disk)
             elif len(spans) == 1:
                 blocks = [from_server(spans[0])]
             else:
                 blocks = at_once(from_server, spans)
-        except FileFault as fault:
-            raise UserError(f"{location} {fault}.") from None
         return [memoryview(block) for block in blocks]
 
 
 class _AsFile(io.RawIOBase):
     def __init__(self, ranges: Ranges) -> None:
         self._ranges, self._place = ranges, 0
-        # Libraries ask for one. With the real one, they might open the file by themselves.
+        # Libraries ask for a name. Given the real one, they might open the file by themselves.
         self.name = ""
         self.failure: Failure | None = None
 

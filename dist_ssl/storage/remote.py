@@ -15,7 +15,7 @@ from fsspec.utils import glob_translate
 
 from dist_ssl.config.fields import is_url
 from dist_ssl.config.schema import Data
-from dist_ssl.console import say
+from dist_ssl.console import counted, say
 from dist_ssl.errors import Failure, UserError
 from dist_ssl.storage import local
 from dist_ssl.storage.faults import (
@@ -23,9 +23,9 @@ from dist_ssl.storage.faults import (
     Expired,
     FileFault,
     Forbidden,
-    Passing,
     RateLimited,
     Stalled,
+    Transient,
     classify,
 )
 from dist_ssl.storage.locations import parent_of, without_query
@@ -41,19 +41,22 @@ _SERVICES = {
     "gs": "buckets:Google",
     "gcs": "buckets:Google",
 }
-_RETRIES_OF_A_REFUSAL = 2
+_RETRIES_IF_REFUSED = 2
 _LONGEST_PAUSE = 30.0
 # The hub's limits run for five minutes, and other nodes may use up the next five too.
 _LONGEST_WAIT_FOR_A_LIMIT = 900.0
 
 
 class Storage:
-    """Threads may share one. It keeps the listings that it has seen, and a copy starts afresh."""
+    """Reads files by path or URL. Threads may share one.
+
+    It remembers the listings that it has seen. A pickled copy starts without them.
+    """
 
     def __init__(self, settings: Data) -> None:
         self.settings = settings
-        # Says that work goes on, and may be silent for `grace` more seconds. It may raise, to
-        # end the work.
+        # The heartbeat: work goes on, and the next call may take `grace` seconds to come. It may
+        # raise, to end the work.
         self.beat: Callable[..., None] = lambda grace=0.0: None
         self._services: dict[str, Service] = {}
         self._listings: dict[str, dict[str, Entry]] = {}
@@ -65,9 +68,10 @@ class Storage:
     def retrying(
         self, url: str, attempt: Callable[[], T], *, optional: bool = False, verb: str = "read"
     ) -> T:
-        """Raises FileFault if the file is absent, forbidden or damaged, else Failure.
+        """Call `attempt` until it succeeds, or its kind of fault has had all its tries.
 
-        An `optional` file is asked for only once if it is absent or forbidden.
+        Raises FileFault if the file is absent, forbidden or damaged, and Failure otherwise. An
+        `optional` file gets only one try if it is absent or forbidden.
         """
         tries, waited = 0, 0.0
         while True:
@@ -88,12 +92,12 @@ class Storage:
             else:
                 pause = min(0.5 * 2**tries, _LONGEST_PAUSE)
                 tries += 1
-                final = self._final(url, fault, tries, verb)
+                last_error = self._last_error(url, fault, tries, verb)
                 if isinstance(fault, Forbidden | Expired):
                     # The next request looks for credentials again, even if this one is given up.
                     self._services.pop(_scheme(url), None)
                 if tries > self._retries(url, fault, optional):
-                    raise final
+                    raise last_error
                 if isinstance(fault, Stalled):
                     say(f"Trying {url} again: {fault}.", any_rank=True)
             self._pause(pause)
@@ -103,14 +107,14 @@ class Storage:
         return self.service(url).open(url) if is_url(url) else local.open_file(url)
 
     def read_if_there(self, url: str) -> bytes | None:
-        """None also if it is forbidden, which is what many servers say of an absent file."""
+        """None if the file is absent or forbidden. Many servers do not tell those apart."""
 
         def read() -> bytes:
             with self.open(url) as stream:
                 return stream.read()
 
         try:
-            self._listed(url)
+            self._from_listing(url)
             return self.retrying(url, read, optional=True)
         except (Absent, Forbidden):
             return None
@@ -122,7 +126,7 @@ class Storage:
         if not is_url(url):
             status = self.retrying(url, lambda: local.status_of(url))
             return status.st_size, local.stamp(status)
-        entry = self._listed(url) or self.retrying(url, lambda: self.service(url).look(url))
+        entry = self._from_listing(url) or self.retrying(url, lambda: self.service(url).stat(url))
         return entry.size, entry.version
 
     def is_listed(self, url: str) -> bool:
@@ -143,11 +147,14 @@ class Storage:
     def _walk(self, folder: str, parts: list[str], *, strict: bool, top: bool) -> Iterator[str]:
         """fsspec's own walk passes over the folders that it fails to list."""
         service = self.retrying(folder, lambda: self.service(folder))
-        deep = service.lists_fully and ("**" in parts or (service.rationed and len(parts) > 1))
+        deep = service.lists_fully and (
+            "**" in parts or (service.has_tight_quota and len(parts) > 1)
+        )
         try:
             entries = self._entries(folder, deep=deep, optional=top)
         except FileFault as fault:
-            if isinstance(fault, Absent) if top else not strict:
+            may_skip = isinstance(fault, Absent) if top else not strict
+            if may_skip:
                 return
             raise UserError(f"{folder} {fault}. Check the path and your credentials.") from None
         for entry in entries:
@@ -177,11 +184,11 @@ class Storage:
             return list(self._listings[folder].values())
         return self.retrying(folder, attempt, optional=optional)
 
-    def _listed(self, url: str) -> Entry | None:
-        """None if its folder has not been listed, and need not be."""
+    def _from_listing(self, url: str) -> Entry | None:
+        """A file's entry in its folder's listing. None if that is not listed, and need not be."""
         if not is_url(url):
             return None
-        if self.retrying(url, lambda: self.service(url)).rationed:
+        if self.retrying(url, lambda: self.service(url)).has_tight_quota:
             with self._lock:
                 if not self.is_listed(url):
                     self._entries(parent_of(url), deep=False, optional=True)
@@ -200,21 +207,24 @@ class Storage:
     def _retries(self, url: str, fault: Exception, optional: bool) -> int:
         if not is_url(url) or (optional and isinstance(fault, Absent | Forbidden)):
             return 0
-        if isinstance(fault, Passing):
-            return 0 if isinstance(fault, RateLimited) else self.settings.retries
-        return min(_RETRIES_OF_A_REFUSAL, self.settings.retries)
+        if isinstance(fault, RateLimited):  # It has had its time to wait.
+            return 0
+        if isinstance(fault, Transient):
+            return self.settings.retries
+        return min(_RETRIES_IF_REFUSED, self.settings.retries)
 
-    def _final(self, url: str, fault: Exception, tries: int, verb: str) -> Exception:
+    def _last_error(self, url: str, fault: Exception, tries: int, verb: str) -> Exception:
+        """What to raise if this try was the last."""
         if isinstance(fault, Expired):
             return UserError(
                 f"The credentials or signature for {url} have expired ({fault}). Renew them, "
                 "then run the command again."
             )
-        if isinstance(fault, Passing):
+        if isinstance(fault, Transient):
             what = "the server and the network" if is_url(url) else "its disk"
             return Failure(
-                f"Could not {verb} {url} in {tries} tries: {fault}. Check {what}, then run the "
-                "same command."
+                f"Could not {verb} {url} in {counted(tries, 'try', 'tries')}: {fault}. "
+                f"Check {what}, then run the same command."
             )
         service = self._services.get(_scheme(url))
         if isinstance(fault, Forbidden) and service and service.anonymous:
@@ -222,22 +232,18 @@ class Storage:
         return fault
 
     def service(self, url: str) -> Service:
+        scheme = _scheme(url)
+        if scheme not in _SERVICES:
+            raise UserError(f"{url}: use a local path, or an http, https, s3, gs or hf URL.")
         with self._lock:
-            if not (service := self._services.get(_scheme(url))):
+            if not (service := self._services.get(scheme)):
+                kind = pkgutil.resolve_name(f"dist_ssl.storage.{_SERVICES[scheme]}")
                 # Weak, so that connections close as soon as this storage is dropped.
                 owner = weakref.proxy(self)
-                service = _kind_of(url)(
-                    self.settings.stall_seconds, lambda grace: owner.beat(grace)
-                )
-                self._services[_scheme(url)] = service
+                service = kind(self.settings.stall_seconds, lambda grace: owner.beat(grace))
+                self._services[scheme] = service
             return service
 
 
 def _scheme(url: str) -> str:
     return url.partition("://")[0]
-
-
-def _kind_of(url: str) -> type[Service]:
-    if _scheme(url) not in _SERVICES:
-        raise UserError(f"{url}: use a local path, or http(s)://, s3://, gs:// or hf://.")
-    return pkgutil.resolve_name(f"dist_ssl.storage.{_SERVICES[_scheme(url)]}")

@@ -8,5 +8,6 @@ def seal(content: bytes, key: str) -> bytes:
 
 
 def unseal(sealed: bytes, key: str) -> bytes | None:
+    """The content, or None if it is damaged or was sealed under another key."""
     content = sealed[:-4]
     return content if seal(content, key) == sealed else None

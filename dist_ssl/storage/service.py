@@ -1,4 +1,4 @@
-"""What every kind of URL provides. A call is one try, and lets its client's errors through."""
+"""The interface to one kind of URL. Each call is one try, and `Storage` does the retrying."""
 
 import asyncio
 import io
@@ -19,7 +19,7 @@ _VERSION_FIELDS = ("ETag", "etag", "Last-Modified", "generation", "oid", "xetHas
 
 
 class Entry(NamedTuple):
-    """`version` is None if the server does not say when a file changes."""
+    """A file or a folder on a server. `version` changes with the file, if the server gives one."""
 
     url: str
     size: int | None = None
@@ -35,18 +35,18 @@ class Entry(NamedTuple):
 
 
 class Service(ABC):
-    # Its listings name every file with its version, and can take in sub-folders.
+    # Its listings give every file with its version, and can include sub-folders.
     lists_fully = True
-    # It limits requests so tightly that a folder is listed once, and no file is asked about.
-    rationed = False
-    # It looked for credentials and found none.
+    # It allows few requests, so we list a folder once and ask about no single file.
+    has_tight_quota = False
+    # No credentials were found.
     anonymous = False
 
     def __init__(self, stall_seconds: float, beat: Callable[[float], None]) -> None:
         self.stall_seconds, self.beat = stall_seconds, beat
 
     @abstractmethod
-    def look(self, url: str) -> Entry: ...
+    def stat(self, url: str) -> Entry: ...
 
     @abstractmethod
     def entries(self, folder: str, *, deep: bool) -> list[Entry]: ...
@@ -77,21 +77,23 @@ class Service(ABC):
             async with asyncio.timeout(self.stall_seconds) as limit:
                 loop = asyncio.get_running_loop()
 
-                def put_off() -> None:
+                def extend_timeout() -> None:
                     with suppress(RuntimeError):  # The request has ended.
                         limit.reschedule(loop.time() + self.stall_seconds)
 
-                return await request(_Body(content, lambda: loop.call_soon_threadsafe(put_off)))
+                return await request(
+                    _UploadBody(content, lambda: loop.call_soon_threadsafe(extend_timeout))
+                )
 
         return sync(get_loop(), timed)
 
     def stream(self, read: Callable[[int], Awaitable[bytes]]) -> Stream:
         """`read(most)` gives the bytes that have arrived, or none at the end."""
-        return io.BufferedReader(_Watched(read, self.stall_seconds, self.beat))
+        return io.BufferedReader(_StallGuard(read, self.stall_seconds, self.beat))
 
 
-class _Body(io.RawIOBase):
-    """A client reads the next piece once the connection has taken the last."""
+class _UploadBody(io.RawIOBase):
+    """Calls `on_read` whenever the client takes more bytes, which shows that the upload moves."""
 
     def __init__(self, content: bytes, on_read: Callable[[], object]) -> None:
         self._content, self._on_read = io.BytesIO(content), on_read
@@ -110,8 +112,8 @@ class _Body(io.RawIOBase):
         return self._content.readinto(buffer)
 
 
-class _Watched(io.RawIOBase):
-    """Times out on a trickle too, which a socket's time-out would not."""
+class _StallGuard(io.RawIOBase):
+    """A download that also times out on a trickle, which a socket's time-out would let pass."""
 
     def __init__(
         self, read: Callable[[int], Awaitable[bytes]], seconds: float, beat: Callable[[float], None]

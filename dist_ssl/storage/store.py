@@ -14,9 +14,9 @@ _REQUESTS_AT_ONCE = 8
 
 
 class Store(ABC):
-    """Names are paths below `location`. In a listing and for `remove`, a folder's ends with /.
+    """A file's name is its path below `location`. Threads may share a store.
 
-    Threads may share one.
+    In a listing and for `remove`, a folder's name ends with a slash.
     """
 
     location: str
@@ -32,11 +32,11 @@ class Store(ABC):
 
     @abstractmethod
     def place(self, name: str = "") -> Path | str:
-        """As users name it: a Path, or a URL as text."""
+        """A file's location as users write it: a Path, or a URL as text."""
 
     @abstractmethod
     def under(self, folder: str) -> "Store":
-        """It does not share this one's lease."""
+        """The store of a sub-folder. It does not share this one's lease."""
 
     @abstractmethod
     def folders_with(self, name: str) -> Sequence[str]:
@@ -48,11 +48,11 @@ class Store(ABC):
 
     @abstractmethod
     def get(self, name: str, start: int = 0, stop: int | None = None) -> bytes | None:
-        """None if it is absent."""
+        """A file's bytes, or a range of them. None if the file is absent."""
 
     @abstractmethod
     def put(self, name: str, content: bytes | str, *, durable: bool = True) -> None:
-        """Unless it is `durable`, a power cut may undo it."""
+        """Write a whole file. Unless it is `durable`, a power cut may undo that."""
 
     @abstractmethod
     def stage(self) -> AbstractContextManager[Path]:
@@ -73,10 +73,10 @@ class Store(ABC):
 
     @abstractmethod
     def lease(self, name: str) -> AbstractContextManager[object]:
-        """Keep other writers out, by what is kept under `name`. Raises InUse."""
+        """Keep other writers out, or raise InUse. The lock is kept under `name`."""
 
     def holds(self, name: str) -> bool:
-        """A file, or a folder with one. A versioned bucket also lists folders that have none."""
+        """Whether it is a file, or a folder with one. A versioned bucket lists empty folders."""
         parent, base = os.path.split(name)
         beside = self.list(parent)
         return base in beside or (f"{base}/" in beside and bool(self.list(name, deep=True)))
@@ -87,6 +87,6 @@ def as_bytes(content: bytes | str) -> bytes:
 
 
 def at_once(work: Callable[[T], R], items: Iterable[T], most: int = _REQUESTS_AT_ONCE) -> list[R]:
-    """For requests, which spend their time waiting."""
+    """`map` on threads, for requests, which spend their time waiting."""
     with ThreadPoolExecutor(most) as pool:
         return list(pool.map(work, items))

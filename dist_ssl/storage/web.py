@@ -10,7 +10,7 @@ from aiohttp import ClientError, ClientResponse, ClientTimeout
 from fsspec.implementations.http import HTTPFileSystem
 from yarl import URL
 
-from dist_ssl.storage.faults import FileFault, Refusal
+from dist_ssl.storage.faults import FileFault, HttpError
 from dist_ssl.storage.service import BLOCK, Entry, Service, Stream
 
 
@@ -27,19 +27,19 @@ class Web(Service):
             "headers": {"Accept-Encoding": "identity"},
             "read_bufsize": BLOCK // 2,
         }
-        self._system = HTTPFileSystem(client_kwargs=client, skip_instance_cache=True)
-        self._session = self.wait_for(self._system.set_session)
+        self._fs = HTTPFileSystem(client_kwargs=client, skip_instance_cache=True)
+        self._session = self.wait_for(self._fs.set_session)
 
-    def look(self, url: str) -> Entry:
+    def stat(self, url: str) -> Entry:
         # A URL that is signed for GET refuses HEAD, and only a GET is told why it is refused.
-        with suppress(Refusal, ClientError):
-            if (entry := self._look(url, "HEAD")).size is not None:
+        with suppress(HttpError, ClientError):
+            if (entry := self._stat(url, "HEAD")).size is not None:
                 return entry
-        return self._look(url, "GET")
+        return self._stat(url, "GET")
 
     def entries(self, folder: str, *, deep: bool) -> list[Entry]:
         """The links on the folder's page."""
-        links = self.wait_for(lambda: self._system._ls(f"{folder}/"))
+        links = self.wait_for(lambda: self._fs._ls(f"{folder}/"))
         return [Entry.of(link["name"], link) for link in links]
 
     @contextmanager
@@ -55,6 +55,7 @@ class Web(Service):
             return self.wait_for(response.read)
 
     def body(self, response: ClientResponse) -> Stream:
+        """The answer's content, unpacked if the server has compressed it."""
         stream = self.stream(response.content.read)
         if response.headers.get("Content-Encoding", "").lower() in ("gzip", "x-gzip"):
             return io.BufferedReader(gzip.GzipFile(fileobj=stream, mode="rb"))
@@ -70,12 +71,12 @@ class Web(Service):
         try:
             if response.status >= 400:
                 body = self.stream(response.content.read).raw.read(4096)
-                raise Refusal(response.status, response.headers, body or b"")
+                raise HttpError(response.status, response.headers, body or b"")
             yield response
         finally:
-            self._system.loop.call_soon_threadsafe(response.release)
+            self._fs.loop.call_soon_threadsafe(response.release)
 
-    def _look(self, url: str, method: str) -> Entry:
+    def _stat(self, url: str, method: str) -> Entry:
         with self.request(url, method) as response:
             headers: Any = response.headers.copy()
             plain = headers.get("Content-Encoding", "") in ("", "identity")

@@ -29,8 +29,8 @@ _SETTINGS = [
 
 def in_a_hurry(*arguments):
     """The command line, with the lease's and the uploads' clocks run fast."""
-    lease._SECONDS_BETWEEN_RENEWALS, lease._SECONDS_THAT_A_RENEWAL_COVERS = 0.3, 2.0
-    lease._SILENCE_OF_THE_DEAD, lease._SECONDS_BETWEEN_LOOKS = 3.0, 0.1
+    lease._RENEWAL_SECONDS, lease._VALID_SECONDS = 0.3, 2.0
+    lease._TAKEOVER_SECONDS, lease._POLL_SECONDS = 3.0, 0.1
     mirror._SECONDS_BETWEEN_ROUNDS, mirror._SECONDS_AFTER_A_FAULT = (0.5, 0.5), 0.2
     jobs.run_cli(*arguments)
 

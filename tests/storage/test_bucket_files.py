@@ -97,7 +97,7 @@ def test_pack_is_refused_until_it_is_whole(tmp_path, s3, photos):
 
 
 def test_a_lease_has_one_holder_at_a_time(s3, monkeypatch):
-    monkeypatch.setattr(lease, "_SECONDS_BETWEEN_LOOKS", 0.02)
+    monkeypatch.setattr(lease, "_POLL_SECONDS", 0.02)
     holders, most, start = [], [], threading.Barrier(5)
 
     def hold():

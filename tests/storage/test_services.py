@@ -167,7 +167,7 @@ def test_google_takes_a_folder_for_no_file_and_gives_one_version(google, tree, u
     assert dist_ssl.load_backbone("gs://b/runs/lr0.001")[0].state_dict()
     store, first = open_store("gs://b/runs"), os.urandom(40 * 2**20)
     assert store.get("lr0.001") is None
-    assert type(store.storage.service("gs://b").system).__module__ == "gcsfs.core"
+    assert type(store.storage.service("gs://b").fs).__module__ == "gcsfs.core"
     google.faults["/up?"] = [None, (503,)]
     store.put("large", first)
     assert sum(it.path.startswith("/up?") for it in google.requests) == 3 + 1

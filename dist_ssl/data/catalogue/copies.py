@@ -1,4 +1,4 @@
-"""A shard's copy in the node's cache: its unpacked bytes, its sealed table, and that one's size."""
+"""A shard's copy in the node's cache: its unpacked bytes, its sealed index, and that one's size."""
 
 import gzip
 import os
@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import BinaryIO
 
 from dist_ssl.data.catalogue import tars
-from dist_ssl.data.catalogue.tars import Table
+from dist_ssl.data.catalogue.tars import ShardIndex
 from dist_ssl.storage.faults import FileFault
-from dist_ssl.storage.node_cache import Part
+from dist_ssl.storage.node_cache import PartialCopy
 from dist_ssl.storage.seals import seal, unseal
 from dist_ssl.storage.service import BLOCK, Stream
 
@@ -20,7 +20,7 @@ _GZIP = b"\x1f\x8b"
 _LENGTH = struct.Struct("<Q")
 
 
-def write_tar(source: Stream, copy: Part, *, compressed: bool) -> None:
+def write_tar(source: Stream, copy: PartialCopy, *, compressed: bool) -> None:
     try:
         # A .tar.gz that its server calls "gzip-encoded" has been unpacked on the way.
         packed = compressed and source.peek(2).startswith(_GZIP)
@@ -35,12 +35,12 @@ def write_tar(source: Stream, copy: Part, *, compressed: bool) -> None:
     copy.trim()
 
 
-def write_table(table: Table, copy: Part, key: str) -> None:
-    sealed = seal(table.to_bytes(), key)
+def write_index(index: ShardIndex, copy: PartialCopy, key: str) -> None:
+    sealed = seal(index.to_bytes(), key)
     copy.write(sealed + _LENGTH.pack(len(sealed)))
 
 
-def read_table(file: BinaryIO, key: str) -> Table | None:
+def read_index(file: BinaryIO, key: str) -> ShardIndex | None:
     """None if the copy's end is damaged."""
     try:
         end = file.seek(-_LENGTH.size, os.SEEK_END)
@@ -51,14 +51,14 @@ def read_table(file: BinaryIO, key: str) -> Table | None:
         content = unseal(file.read(length), key)
     except OSError:
         return None
-    return Table.from_bytes(content) if content else None
+    return ShardIndex.from_bytes(content) if content else None
 
 
 @dataclass(frozen=True)
-class MendingTable(Table):
-    """`mend` puts a new copy behind the descriptor, and returns its table."""
+class RepairingIndex(ShardIndex):
+    """`mend` puts a new copy behind the descriptor, and returns its index."""
 
-    mend: Callable[[], Table]
+    mend: Callable[[], ShardIndex]
 
     def read(self, descriptor: int, row: int, part: int) -> bytes | None:
         try:

@@ -14,12 +14,13 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from dist_ssl.console import counted
 from dist_ssl.data.catalogue import captions
 from dist_ssl.data.catalogue.captions import Captions
 from dist_ssl.data.catalogue.labels import Label
 from dist_ssl.data.catalogue.members import accompanying_arrays
 from dist_ssl.data.catalogue.selection import Selection, some
-from dist_ssl.data.catalogue.tars import Names, grouped
+from dist_ssl.data.catalogue.tars import StringArray, grouped
 from dist_ssl.data.decoding import dicom
 from dist_ssl.data.decoding.images import BadImage, check_size, is_image_name
 from dist_ssl.errors import UserError
@@ -88,7 +89,7 @@ class FileGroup:
     """A sample of several images, which is quick to send to a worker however many they are."""
 
     first: FileSample
-    paths: Names
+    paths: StringArray
     files: np.ndarray
 
     def __len__(self) -> int:
@@ -107,7 +108,7 @@ class ImageFolder:
     """
 
     root: str
-    paths: Names
+    paths: StringArray
     files: np.ndarray
     classes: list[Label]
     starts: np.ndarray | None = None
@@ -118,7 +119,7 @@ class ImageFolder:
     # How many files of each ending lie among the images, and are none.
     others: dict[str, int] = field(default_factory=dict)
     # If captions were asked for: each image's, as lines, and where they were found, in words.
-    texts: Names | None = None
+    texts: StringArray | None = None
     text_origin: str = ""
     # A row for each image, whose path is empty if it has no mask. Then the masks of no image.
     masks: "ImageFolder | None" = None
@@ -135,7 +136,9 @@ class ImageFolder:
             (*(size_and_date(os.path.join(root, path)) if path else _LOST), places.get(label, -1))
             for path, label in zip(paths, labels, strict=True)
         )
-        return cls(root, Names.of(paths), np.fromiter(rows, (np.int64, 3), len(paths)), classes)
+        return cls(
+            root, StringArray.of(paths), np.fromiter(rows, (np.int64, 3), len(paths)), classes
+        )
 
     def beside(self, other_paths: Sequence[str]) -> Self:
         return replace(self, others=dict(Counter(map(_ending, other_paths)).most_common()))
@@ -155,7 +158,7 @@ class ImageFolder:
             return
         if self.stray_masks:
             raise UserError(
-                f"{self.root} has {len(self.stray_masks):,} mask(s) that belong to no image, or to "
+                f"{self.root} has {counted(len(self.stray_masks), 'mask')} with no image, or for "
                 f"one that has two: {some(self.stray_masks)}. Give each mask its image's name but "
                 "for the ending, or pair them in a table with the columns path and mask."
             )
@@ -167,7 +170,7 @@ class ImageFolder:
             )
 
     def with_captions(self, of_images: Sequence[Captions], origin: str) -> Self:
-        texts = Names.of(list(map(captions.as_lines, of_images)))
+        texts = StringArray.of(list(map(captions.as_lines, of_images)))
         return replace(self, texts=texts, text_origin=origin)
 
     def with_captions_beside(self, text_field: str | None) -> Self:
@@ -184,7 +187,8 @@ class ImageFolder:
         return int(line_breaks + np.count_nonzero(np.diff(self.texts.ends)))
 
     def other_files(self) -> str:
-        return some([f"{count:,} {ending}" for ending, count in self.others.items()]) + " file(s)"
+        kinds = some([f"{count:,} {ending}" for ending, count in self.others.items()])
+        return f"{kinds} {'file' if sum(self.others.values()) == 1 else 'files'}"
 
     @cached_property
     def folders(self) -> set[str]:
@@ -214,7 +218,7 @@ class ImageFolder:
         rows, starts = grouped(
             [place if place >= 0 else -1 - row for row, place in enumerate(places)]
         )
-        paths = Names.of([self.paths[row] for row in rows])
+        paths = StringArray.of([self.paths[row] for row in rows])
         files = self.files[rows]
         return replace(self, paths=paths, files=files, starts=starts, rows=None, masks=None)
 
@@ -226,7 +230,7 @@ class ImageFolder:
             return self.image(number)
         first, last = self.starts[number : number + 2]
         ends = self.paths.ends[first : last + 1]
-        paths = Names(self.paths.text[ends[0] : ends[-1]], ends - ends[0])
+        paths = StringArray(self.paths.text[ends[0] : ends[-1]], ends - ends[0])
         return FileGroup(self.image(first), paths, self.files[first:last])
 
     def image(self, row: int) -> FileSample:

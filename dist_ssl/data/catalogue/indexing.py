@@ -90,7 +90,7 @@ def _take_in(
             faults.append((dataset.shards[number], outcome))
             continue
         listed, dataset.shards[number] = dataset.shards[number], outcome
-        if remember and listed.count_is_hearsay and listed.count != outcome.count:
+        if remember and listed.count_is_unverified and listed.count != outcome.count:
             other_counts.remember_as_wrong(listed)
         # Other nodes may not share this one's cache folder.
         if remember and _recall(outcome) is None:
@@ -166,10 +166,10 @@ def _list(search: Search) -> tuple[Dataset, list[int]]:
 
 def _drop_doubted_count(shard: Shard, then: Shard | None) -> None:
     """Work that goes on keeps the counts that it began with, right or wrong."""
-    if shard.count_is_hearsay and (
+    if shard.count_is_unverified and (
         shard.count != then.count if then else other_counts.is_known_as_wrong(shard)
     ):
-        shard.count, shard.count_is_hearsay = None, False
+        shard.count, shard.count_is_unverified = None, False
 
 
 def _restore_lost(shards: list[Shard], before: list[Shard]) -> list[Shard]:
@@ -243,19 +243,19 @@ def _read_all(shards: dict[int, Shard], search: Search, cores: int) -> dict[int,
 
 
 def _read(shard: Shard, store: ShardStore, recount: bool) -> Shard | str:
-    if recount and shard.count_is_hearsay:
-        shard = replace(shard, count=None, count_is_hearsay=False)
+    if recount and shard.count_is_unverified:
+        shard = replace(shard, count=None, count_is_unverified=False)
     try:
         if shard.stamp is None:
             size, stamp = store.size_and_stamp(shard.url)
             shard = replace(shard, size=size, stamp=stamp)
-        with store.open(shard) as (_, table):
+        with store.open(shard) as (_, index):
             shard = replace(
                 shard,
-                count=len(table),
-                digest=table.digest,
-                content=table.content(shard.selection),
-                unpacked_size=table.tar_size,
+                count=len(index),
+                digest=index.digest,
+                content=index.content(shard.selection),
+                unpacked_size=index.tar_size,
             )
     except FileFault as fault:
         return str(fault)

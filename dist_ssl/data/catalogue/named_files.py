@@ -14,7 +14,7 @@ from dist_ssl.data.catalogue.folders import ImageFolder
 from dist_ssl.data.catalogue.selection import Selection
 from dist_ssl.errors import UserError
 from dist_ssl.storage.faults import Absent, FileFault
-from dist_ssl.storage.locations import without_query
+from dist_ssl.storage.locations import query_of, without_query
 from dist_ssl.storage.remote import Storage
 from dist_ssl.storage.store import at_once
 
@@ -34,7 +34,7 @@ def listed(
         images = replace(images, stray_masks=())
         return images.with_captions_beside(selection.text_field) if selection.captions else images
     # Each file is asked about, as the loader will: a listing may give other marks of its version.
-    images = _with_sizes(images, source[len(without_query(source)) :], Storage(storage.settings))
+    images = _with_sizes(images, query_of(source), Storage(storage.settings))
     if len(lost := np.flatnonzero(images.files[:, 0] < 0)):
         raise UserError(f"{root}/{images.paths[lost[0]]} is not there.")
     return images

@@ -11,7 +11,7 @@ from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from dist_ssl.data.catalogue.shards import Shard
 from dist_ssl.storage import user_cache
-from dist_ssl.storage.locations import beside, without_query
+from dist_ssl.storage.locations import beside, file_name
 from dist_ssl.storage.remote import Storage
 
 
@@ -31,7 +31,7 @@ def fill_in(shards: Sequence[Shard], storage: Storage) -> None:
             counts = find([shard.url for shard in uncounted], storage)
             for shard, count in zip(uncounted, counts, strict=False):
                 if re.fullmatch(r"[0-9]{1,15}", str(count)):
-                    shard.count, shard.count_is_hearsay = int(count), True
+                    shard.count, shard.count_is_unverified = int(count), True
 
 
 def remember_as_wrong(shard: Shard) -> None:
@@ -44,7 +44,7 @@ def is_known_as_wrong(shard: Shard) -> bool:
 
 def _open_clip(urls: list[str], storage: Storage) -> list[Any]:
     sizes = _fields(beside(urls[0], "sizes.json"), storage)
-    return [sizes.get(unquote(_file_name(url))) for url in urls]
+    return [sizes.get(unquote(file_name(url))) for url in urls]
 
 
 def _timm(urls: list[str], storage: Storage) -> list[Any]:
@@ -58,22 +58,18 @@ def _timm(urls: list[str], storage: Storage) -> list[Any]:
         if len(split.filenames) == len(split.shard_lengths)
         for name, length in zip(split.filenames, split.shard_lengths, strict=True)
     }
-    return [lengths.get(unquote(_file_name(url))) for url in urls]
+    return [lengths.get(unquote(file_name(url))) for url in urls]
 
 
 def _img2dataset(urls: list[str], storage: Storage) -> list[Any]:
     def successes(url: str) -> Any:
-        stem = re.sub(r"\.(tar|tar\.gz|tgz)$", "", _file_name(url))
+        stem = re.sub(r"\.(tar|tar\.gz|tgz)$", "", file_name(url))
         return _fields(beside(url, f"{stem}_stats.json"), storage).get("successes")
 
     if (first := successes(urls[0])) is None:
         return []
     with ThreadPoolExecutor(32) as pool:
         return [first, *pool.map(successes, urls[1:])]
-
-
-def _file_name(url: str) -> str:
-    return without_query(url).rpartition("/")[2]
 
 
 def _fields(url: str, storage: Storage) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
+from dist_ssl.console import counted
 from dist_ssl.data.catalogue.cut_folder import CutFolder
 from dist_ssl.data.catalogue.dataset import Dataset
 from dist_ssl.data.catalogue.folders import ImageFolder
@@ -60,7 +61,7 @@ def _of_folder(url: str, folder: ImageFolder) -> str:
 
 def of_pieces(url: str, folder: CutFolder) -> list[str]:
     rasters, tiling = folder.cuts.rasters, folder.tiling
-    files = f"{len(folder.files):,} file(s) in {url}"
+    files = f"{counted(len(folder.files), 'file')} in {url}"
     if tiling.side:
         level = f" at level {tiling.level}" if tiling.level else ""
         parts = [f"{len(folder):,} tiles of {tiling.side} px{level} from {files}"]
@@ -68,7 +69,7 @@ def of_pieces(url: str, folder: CutFolder) -> list[str]:
             parts.append(f"left out {folder.blank_tiles:,} blank tiles (no data, or bare glass)")
         return parts
     volumes = [raster.slices for raster in rasters if raster and raster.slices]
-    parts = [f"{sum(volumes):,} slices of {len(volumes):,} volume(s) from {files}"]
+    parts = [f"{sum(volumes):,} slices of {counted(len(volumes), 'volume')} from {files}"]
     if len(volumes) < len(rasters):
         parts.append(f"{len(rasters) - len(volumes):,} single images")
     return parts
@@ -76,7 +77,7 @@ def of_pieces(url: str, folder: CutFolder) -> list[str]:
 
 def _of_shards(place: str, shards: Sequence[Shard]) -> str:
     samples = sum(shard.count or 0 for shard in shards)
-    text = f"{samples:,} samples in {len(shards):,} shard(s) in {place}"
+    text = f"{samples:,} samples in {counted(len(shards), 'shard')} in {place}"
     splits = _splits([shard.location.rpartition("/")[2] for shard in shards])
     if splits := splits or _splits([place.rpartition("/")[2]]):
         text += f"; split {some(splits)}"

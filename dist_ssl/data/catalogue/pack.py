@@ -14,7 +14,14 @@ from dist_ssl.config.schema import Data
 from dist_ssl.console import say, still_working
 from dist_ssl.data.catalogue import captions, manifest, tars
 from dist_ssl.data.catalogue.folders import FileSample
-from dist_ssl.data.catalogue.pack_input import Cut, Image, Row, group_of, list_images, shuffled
+from dist_ssl.data.catalogue.pack_input import (
+    InputImage,
+    ParquetImage,
+    PieceImage,
+    group_of,
+    list_images,
+    shuffled,
+)
 from dist_ssl.data.catalogue.pack_output import staging
 from dist_ssl.data.catalogue.piece_reader import PieceReader
 from dist_ssl.data.catalogue.pieces import Piece
@@ -37,12 +44,12 @@ _BYTES_WORTH_A_WORKER = 8 * 2**20
 class _Job:
     path: Path
     first_key: int
-    samples: list[list[Image]]
+    samples: list[list[InputImage]]
     max_side: int | None
     groups: bool
 
 
-class _Read(NamedTuple):
+class _Content(NamedTuple):
     content: bytes
     # Its extension and its bytes.
     mask: tuple[str, bytes] | None
@@ -110,7 +117,11 @@ def _write_shard(job: _Job, store: ShardStore) -> tuple[Shard, list[str]]:
                 written = 0
                 for image in sample:
                     try:
-                        read = cut_ahead(image) if isinstance(image, Cut) else _read(image, store)
+                        read = (
+                            cut_ahead(image)
+                            if isinstance(image, PieceImage)
+                            else _read(image, store)
+                        )
                         members = _members(image, read, job, written)
                     except BadImage as reason:
                         faults.append(f"{_name(image)}: {reason}")
@@ -121,43 +132,45 @@ def _write_shard(job: _Job, store: ShardStore) -> tuple[Shard, list[str]]:
                         raise no_memory_for(image.path) from None
                     archive.write({"__key__": f"{key:09d}", **members})
                     written += 1
-        table = tars.scan(file, selection=selection)
+        index = tars.scan(file, selection=selection)
     return Shard(
         str(job.path),
-        count=len(table),
-        size=table.tar_size,
-        digest=table.digest,
+        count=len(index),
+        size=index.tar_size,
+        digest=index.digest,
         selection=selection,
     ), faults
 
 
-def _name(image: Image) -> str:
-    return image.path + image.piece.place.in_words if isinstance(image, Cut) else image.path
+def _name(image: InputImage) -> str:
+    return image.path + image.piece.place.in_words if isinstance(image, PieceImage) else image.path
 
 
-def _read(image: FileSample | Row, store: ShardStore) -> _Read:
-    if isinstance(image, Row):
+def _read(image: FileSample | ParquetImage, store: ShardStore) -> _Content:
+    if isinstance(image, ParquetImage):
         content, mask = image.read(store), image.read_mask(store)
     else:
         content, mask = image.read(), image.read_mask()
     # At its own size: a mask may have another resolution than its image.
-    return _Read(content, encode_mask(read_mask(mask)) if mask else None, {})
+    return _Content(content, encode_mask(read_mask(mask)) if mask else None, {})
 
 
-def _cut(piece: Piece, reader: PieceReader, no_data: Sequence[float]) -> _Read:
+def _cut(piece: Piece, reader: PieceReader, no_data: Sequence[float]) -> _Content:
     content = reader.content(piece) if piece.is_whole_file else encoded(reader.photo(piece))
     fields = {"place": piece.place._asdict()}
     if levels := reader.levels(piece, no_data):
         fields["levels"] = levels._asdict()
     mask = reader.mask(piece)
-    return _Read(content, mask and encode_mask(mask), fields)
+    return _Content(content, mask and encode_mask(mask), fields)
 
 
 def _cut_in_order(
     job: _Job, reader: PieceReader, no_data: Sequence[float], spill: IO[bytes]
-) -> Callable[[Cut], _Read]:
+) -> Callable[[PieceImage], _Content]:
     """Tiles that share a strip are cut one after the other, and wait in `spill` for their turn."""
-    pieces = [image.piece for sample in job.samples for image in sample if isinstance(image, Cut)]
+    pieces = [
+        image.piece for sample in job.samples for image in sample if isinstance(image, PieceImage)
+    ]
     starts = {}
     for piece in sorted(pieces, key=lambda piece: (piece.file.path, piece.slice, piece.box[1])):
         starts[id(piece)] = spill.tell()
@@ -166,7 +179,7 @@ def _cut_in_order(
         except (BadImage, OtherFormat, MemoryError) as fault:
             pickle.dump(fault, spill)
 
-    def take(image: Cut) -> _Read:
+    def take(image: PieceImage) -> _Content:
         spill.seek(starts[id(image.piece)])
         if isinstance(read := pickle.load(spill), Exception):
             raise read
@@ -175,7 +188,7 @@ def _cut_in_order(
     return take
 
 
-def _members(image: Image, read: _Read, job: _Job, place: int) -> dict[str, bytes]:
+def _members(image: InputImage, read: _Content, job: _Job, place: int) -> dict[str, bytes]:
     """A group's images are numbered, and share one label."""
     extension, content = packed(read.content, job.max_side)
     prefix = f"{place}." * job.groups

@@ -33,7 +33,7 @@ from dist_ssl.storage.remote import Storage
 _FILES_AT_ONCE = 16
 
 
-class Row(NamedTuple):
+class ParquetImage(NamedTuple):
     """An image inside a Parquet file."""
 
     shard: Shard
@@ -45,15 +45,15 @@ class Row(NamedTuple):
     captions: Captions
 
     def read(self, store: ShardStore) -> bytes:
-        with store.reading(self.shard) as (descriptor, table):
-            return table.read_image(descriptor, self.row)
+        with store.reading(self.shard) as (descriptor, index):
+            return index.read_image(descriptor, self.row)
 
     def read_mask(self, store: ShardStore) -> bytes | None:
-        with store.reading(self.shard) as (descriptor, table):
-            return table.read_mask(descriptor, self.row)
+        with store.reading(self.shard) as (descriptor, index):
+            return index.read_mask(descriptor, self.row)
 
 
-class Cut(NamedTuple):
+class PieceImage(NamedTuple):
     """A tile or a slice."""
 
     piece: Piece
@@ -70,12 +70,12 @@ class Cut(NamedTuple):
         return cls(piece, file.path, size, file.label, file.class_name, file.captions)
 
 
-Image = FileSample | Row | Cut
+InputImage = FileSample | ParquetImage | PieceImage
 
 
 def list_images(
     source: Path | str, settings: Data, label_field: str | None
-) -> tuple[list[Image], list[Label]]:
+) -> tuple[list[InputImage], list[Label]]:
     """Also return the classes. Names that come with no number are numbered in sorted order."""
     unused = UserError(
         f"--label-field is {label_field}, and {source} has no labels in that column."
@@ -91,7 +91,7 @@ def list_images(
         return _files(str(source), folder), folder.classes
     search = Search([str(source)], settings, label_field=label_field, captions=True, one_split=True)
     dataset = open_dataset(search, Ranks())
-    images: list[Image] = []
+    images: list[InputImage] = []
     store = ShardStore(settings)
     for shard in dataset.shards:
         if shard.url in dataset.folders:
@@ -117,7 +117,7 @@ def list_images(
     return images, [classes[number] for number in sorted(classes)]
 
 
-def shuffled(images: list[Image], *, groups: bool) -> list[list[Image]]:
+def shuffled(images: list[InputImage], *, groups: bool) -> list[list[InputImage]]:
     """The images of each sample."""
     if groups:
         rows, starts = tars.grouped([group_of(image) or row for row, image in enumerate(images)])
@@ -125,7 +125,7 @@ def shuffled(images: list[Image], *, groups: bool) -> list[list[Image]]:
     else:
         samples = [[image] for image in images]
     order = permutation(len(samples), Purpose.PACK)
-    files = [image.shard.url if isinstance(image, Row) else "" for image, *_ in samples]
+    files = [image.shard.url if isinstance(image, ParquetImage) else "" for image, *_ in samples]
     distinct = list(dict.fromkeys(files))
     turns = dict(
         zip(distinct, permutation(len(distinct), Purpose.PACK) // _FILES_AT_ONCE, strict=True)
@@ -134,34 +134,34 @@ def shuffled(images: list[Image], *, groups: bool) -> list[list[Image]]:
     return [samples[number] for number in order]
 
 
-def group_of(image: Image) -> tuple | None:
+def group_of(image: InputImage) -> tuple | None:
     """Equal for the images that `--groups` stores as one sample: neighbours, or else a class."""
-    if isinstance(image, Cut) and (block := image.piece.block):
+    if isinstance(image, PieceImage) and (block := image.piece.block):
         return block
     return None if image.label is None else (image.label, image.class_name)
 
 
-def _files(name: str, folder: ImageFolder) -> list[Image]:
+def _files(name: str, folder: ImageFolder) -> list[InputImage]:
     folder.check_masks()
     if not isinstance(folder, CutFolder):
         return list(map(folder.image, range(len(folder))))
     if folder.is_cut:
         say(f"Packing {'; '.join(of_pieces(name, folder))}.")
     samples: Iterator[Any] = map(folder.sample, range(len(folder)))
-    return [Cut.of(sample) if isinstance(sample, Piece) else sample for sample in samples]
+    return [PieceImage.of(sample) if isinstance(sample, Piece) else sample for sample in samples]
 
 
-def _rows(shard: Shard, store: ShardStore) -> Iterator[Row]:
-    with store.reading(shard) as (descriptor, table):
-        for row in range(len(table)):
-            fields = json.loads(table.read(descriptor, row, tars.JSON) or "")
-            label = table.read(descriptor, row, tars.LABEL)
-            yield Row(
+def _rows(shard: Shard, store: ShardStore) -> Iterator[ParquetImage]:
+    with store.reading(shard) as (descriptor, index):
+        for row in range(len(index)):
+            fields = json.loads(index.read(descriptor, row, tars.JSON) or "")
+            label = index.read(descriptor, row, tars.LABEL)
+            yield ParquetImage(
                 shard,
                 row,
-                fields["path"] or f"{shard.name}/{table.keys[row]}",
-                int(table.spans[row, tars.IMAGE, 1]),
+                fields["path"] or f"{shard.name}/{index.keys[row]}",
+                int(index.spans[row, tars.IMAGE, 1]),
                 int(label) if label else None,
                 fields["class_name"],
-                table.read_captions(descriptor, row, None),
+                index.read_captions(descriptor, row, None),
             )

@@ -23,11 +23,11 @@ from dist_ssl.data.catalogue.labels import of_value
 from dist_ssl.data.catalogue.masks import is_mask_member
 from dist_ssl.data.catalogue.selection import ALL, Selection, Unfit, some
 from dist_ssl.data.catalogue.shards import Shard
-from dist_ssl.data.catalogue.tars import IMAGE, JSON, LABEL, MASK, Table
+from dist_ssl.data.catalogue.tars import IMAGE, JSON, LABEL, MASK, ShardIndex
 from dist_ssl.data.decoding.images import MOST_BYTES
 from dist_ssl.storage import local
 from dist_ssl.storage.faults import FileFault
-from dist_ssl.storage.node_cache import Part
+from dist_ssl.storage.node_cache import PartialCopy
 
 _BYTES_AT_ONCE = 2**22
 _USE_CSV = "Save a table of paths as CSV."
@@ -36,7 +36,7 @@ _as_json = lru_cache(4096)(json.dumps)
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
 
 
-def unpack(source: BinaryIO, copy: Part, shard: Shard) -> Table:
+def unpack(source: BinaryIO, copy: PartialCopy, shard: Shard) -> ShardIndex:
     """Write the images, and for each the label, JSON, text and mask that `pack` would give it."""
     with _faults():
         file = pq.ParquetFile(
@@ -108,7 +108,7 @@ def unpack(source: BinaryIO, copy: Part, shard: Shard) -> Table:
     if mask and not shard.selection.members:  # As in a tar.
         digested.append(MASK)
     members = [name.lower() for name in images if name.lower() in shard.selection.members]
-    return Table.of(keys, table, copy.length, groups, digested, members)
+    return ShardIndex.of(keys, table, copy.length, groups, digested, members)
 
 
 def records(path: str) -> Generator[tuple[int, dict[str, Any]], None, None]:
@@ -244,7 +244,7 @@ def _cells(column: pa.Array) -> list[Any]:
     )
 
 
-def _write(copy: Part, rows: list[tuple[Any, ...]]) -> np.ndarray:
+def _write(copy: PartialCopy, rows: list[tuple[Any, ...]]) -> np.ndarray:
     """Of image, class number, class name and path. Return their spans."""
     pieces = []
     for image, number, name, path in rows:
@@ -254,7 +254,7 @@ def _write(copy: Part, rows: list[tuple[Any, ...]]) -> np.ndarray:
     return _append(copy, pieces).reshape(-1, 3, 3)
 
 
-def _append(copy: Part, pieces: list[bytes]) -> np.ndarray:
+def _append(copy: PartialCopy, pieces: list[bytes]) -> np.ndarray:
     """Return their spans, `(pieces, 3)`."""
     sizes = np.fromiter(map(len, pieces), np.int64, len(pieces))
     checksums = np.fromiter(map(zlib.crc32, pieces), np.int64, len(pieces))

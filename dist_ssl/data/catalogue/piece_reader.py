@@ -10,6 +10,7 @@ from operator import attrgetter
 import numpy as np
 
 from dist_ssl.config.fields import is_url
+from dist_ssl.console import counted
 from dist_ssl.data.catalogue.folders import FileSample, size_and_date
 from dist_ssl.data.catalogue.named_files import size_and_mark
 from dist_ssl.data.catalogue.pieces import File, Kind, Piece
@@ -20,12 +21,13 @@ from dist_ssl.data.decoding.anatomy import OF_A_STACK, directions_of, have_one_p
 from dist_ssl.data.decoding.bands import is_transparency
 from dist_ssl.data.decoding.images import BadImage, Box, OtherFormat, Photo, check_size
 from dist_ssl.data.decoding.masks import Mask, mask_of, mask_of_page, read_mask
-from dist_ssl.data.decoding.recent import Recent, recent_arrays
 from dist_ssl.data.decoding.scene import Scene
 from dist_ssl.data.decoding.stored import Decoded, Levels, upright
+from dist_ssl.data.decoding.tiff_windows import segment_cache
 from dist_ssl.data.views import levels
 from dist_ssl.data.views.pixels import as_floats
 from dist_ssl.storage import user_cache
+from dist_ssl.storage.memory_cache import LruCache
 from dist_ssl.storage.ranges import Ranges
 
 _BYTES_OF_HEADERS, _BYTES_OF_IMAGES, _MOST_FILES = 2**28, 2**27, 2**14
@@ -39,10 +41,10 @@ class PieceReader:
 
     def __init__(self, store: ShardStore) -> None:
         self._storage, self._unpacked = store.storage, Unpacked(store)
-        self._segments = recent_arrays()
-        self._scenes = Recent[Scene](_BYTES_OF_HEADERS, attrgetter("bytes_held"))
-        self._images = Recent[Decoded](_BYTES_OF_IMAGES, lambda image: image.values().nbytes)
-        self._masks = Recent[Mask](_BYTES_OF_IMAGES, lambda mask: mask.codes.nbytes)
+        self._segments = segment_cache()
+        self._scenes = LruCache[Scene](_BYTES_OF_HEADERS, attrgetter("bytes_held"))
+        self._images = LruCache[Decoded](_BYTES_OF_IMAGES, lambda image: image.values().nbytes)
+        self._masks = LruCache[Mask](_BYTES_OF_IMAGES, lambda mask: mask.codes.nbytes)
         self._on_server = lru_cache(_MOST_FILES)(lambda url, _: size_and_mark(url, store.storage))
         self._nifti_place = lru_cache(_MOST_FILES)(self._read_nifti_place)
         self._levels: dict[tuple, Levels] = {}
@@ -215,8 +217,9 @@ def _under_piece(piece: Piece, size: tuple[int, int], slices: int) -> tuple[np.n
     # Each level of a pyramid rounds both sides.
     if slices != wanted or abs(width * down - height * across) > max(width + height, across + down):
         raise OtherFormat(
-            f"has {wanted} slice(s) of {across} x {down} px and its mask {slices} of {width} x "
-            f"{height}, so it is unclear which pixels belong together. Give the mask its shape."
+            f"has {counted(wanted, 'slice')} of {across} x {down} px and its mask {slices} of "
+            f"{width} x {height}, so it is unclear which pixels belong together. Give the mask its "
+            "shape."
         )
     left, top, right, bottom = piece.box
     rows = (2 * np.arange(top, bottom) + 1) * height // (2 * down)

@@ -1,4 +1,4 @@
-"""Opens a shard wherever it lies, as a local file with a checked table."""
+"""Opens a shard wherever it lies, as a local file with a checked index."""
 
 import os
 import random
@@ -17,16 +17,16 @@ from dist_ssl.config.schema import Data
 from dist_ssl.data.catalogue import copies, tars
 from dist_ssl.data.catalogue.selection import Unfit
 from dist_ssl.data.catalogue.shards import Shard, shard_error
-from dist_ssl.data.catalogue.tars import Table
+from dist_ssl.data.catalogue.tars import ShardIndex
 from dist_ssl.errors import UserError
 from dist_ssl.files import digest_of
 from dist_ssl.storage import local, user_cache
 from dist_ssl.storage.faults import FileFault
-from dist_ssl.storage.node_cache import NodeCache, Part, TryAgain
+from dist_ssl.storage.node_cache import NodeCache, PartialCopy, TryAgain
 from dist_ssl.storage.remote import Storage
 from dist_ssl.storage.service import BLOCK
 
-T = TypeVar("T", bound=Table | None)
+T = TypeVar("T", bound=ShardIndex | None)
 
 
 class ShardStore:
@@ -36,10 +36,10 @@ class ShardStore:
     """
 
     def __init__(self, settings: Data) -> None:
-        self.most_tables = 2 * settings.lanes + 2
+        self.most_indexes = 2 * settings.lanes + 2
         self.settings = settings
         self.storage = Storage(settings)
-        self._tables: OrderedDict[tuple[str, str], Table] = OrderedDict()
+        self._indexes: OrderedDict[tuple[str, str], ShardIndex] = OrderedDict()
         self._stamps: dict[str, str] = {}
         self._launch = uuid.uuid4().hex
 
@@ -53,30 +53,30 @@ class ShardStore:
         return size, version or self._launch
 
     @contextmanager
-    def open(self, shard: Shard) -> Iterator[tuple[int, Table]]:
-        """Yield a file descriptor and its table."""
+    def open(self, shard: Shard) -> Iterator[tuple[int, ShardIndex]]:
+        """Yield a file descriptor and its index."""
         if not shard.needs_cache:
             with local.open_file(shard.url) as source:
-                yield source.fileno(), _checked(shard, self._table_in_place(shard, source))
+                yield source.fileno(), _checked(shard, self._index_in_place(shard, source))
             return
         key = self._key(shard)
-        file, table = self._copy(shard, key)
+        file, index = self._copy(shard, key)
 
         @cache
-        def mend() -> Table:
+        def mend() -> ShardIndex:
             self.cache.discard(key, file)
-            self._tables.pop((shard.url, key), None)
-            same = replace(shard, digest=table.digest)
-            fresh, fresh_table = self._copy(same, key)
+            self._indexes.pop((shard.url, key), None)
+            same = replace(shard, digest=index.digest)
+            fresh, fresh_index = self._copy(same, key)
             with fresh:
                 os.dup2(fresh.fileno(), file.fileno(), inheritable=False)
-            return _checked(same, fresh_table)
+            return _checked(same, fresh_index)
 
         with file:
-            yield file.fileno(), copies.MendingTable(**vars(_checked(shard, table)), mend=mend)
+            yield file.fileno(), copies.RepairingIndex(**vars(_checked(shard, index)), mend=mend)
 
     @contextmanager
-    def reading(self, shard: Shard) -> Iterator[tuple[int, Table]]:
+    def reading(self, shard: Shard) -> Iterator[tuple[int, ShardIndex]]:
         """As `open`, with faults worded for the user."""
         try:
             with self.open(shard) as opened:
@@ -88,26 +88,26 @@ class ShardStore:
         if shard.needs_cache:
             self.cache.retire(self._key(shard))
 
-    def _held(self, shard: Shard, version: str, load: Callable[[], T]) -> Table | T:
-        """The tables of the shards in use stay in memory."""
-        held = self._tables.pop((shard.url, version), None)
-        table = load() if held is None else held
-        if table is not None:
-            self._tables[shard.url, version] = table
-        if len(self._tables) > self.most_tables:
-            self._tables.popitem(last=False)
-        return table
+    def _held(self, shard: Shard, version: str, load: Callable[[], T]) -> ShardIndex | T:
+        """The indexes of the shards in use stay in memory."""
+        held = self._indexes.pop((shard.url, version), None)
+        index = load() if held is None else held
+        if index is not None:
+            self._indexes[shard.url, version] = index
+        if len(self._indexes) > self.most_indexes:
+            self._indexes.popitem(last=False)
+        return index
 
-    def _table_in_place(self, shard: Shard, file: BinaryIO) -> Table:
+    def _index_in_place(self, shard: Shard, file: BinaryIO) -> ShardIndex:
         version = digest_of([local.stamp(os.fstat(file.fileno())), shard.rules])
 
-        def load() -> Table:
-            if known := user_cache.recall("table", shard.url, version):
-                return Table.from_bytes(known)
+        def load() -> ShardIndex:
+            if known := user_cache.recall("index", shard.url, version):
+                return ShardIndex.from_bytes(known)
             with _naming(shard):
-                table = tars.scan(file, self.storage.beat, shard.selection)
-            user_cache.remember(table.to_bytes(), "table", shard.url, version)
-            return table
+                index = tars.scan(file, self.storage.beat, shard.selection)
+            user_cache.remember(index.to_bytes(), "index", shard.url, version)
+            return index
 
         return self._held(shard, version, load)
 
@@ -121,10 +121,10 @@ class ShardStore:
         place = shard.url if shard.stamp else shard.location
         return digest_of([copies.LAYOUT, place, version, shard.rules])
 
-    def _copy(self, shard: Shard, key: str) -> tuple[BinaryIO, Table]:
+    def _copy(self, shard: Shard, key: str) -> tuple[BinaryIO, ShardIndex]:
         while not (found := self._cached(shard, key)):
             try:
-                with self.cache.sole_fetcher(key, self.storage.beat):
+                with self.cache.download_lock(key, self.storage.beat):
                     return self._cached(shard, key) or self.storage.retrying(
                         shard.url, lambda: self._fetch(shard, key)
                     )
@@ -133,24 +133,24 @@ class ShardStore:
                 time.sleep(random.SystemRandom().uniform(0.05, 0.5))
         return found
 
-    def _cached(self, shard: Shard, key: str) -> tuple[BinaryIO, Table] | None:
+    def _cached(self, shard: Shard, key: str) -> tuple[BinaryIO, ShardIndex] | None:
         if not (file := self.cache.open(key)):
             return None
-        table = self._held(shard, key, lambda: copies.read_table(file, key))
-        if table is None:
+        index = self._held(shard, key, lambda: copies.read_index(file, key))
+        if index is None:
             with file:
                 self.cache.discard(key, file)
             return None
-        return file, table
+        return file, index
 
-    def _fetch(self, shard: Shard, key: str) -> tuple[BinaryIO, Table]:
+    def _fetch(self, shard: Shard, key: str) -> tuple[BinaryIO, ShardIndex]:
         size = shard.unpacked_size or shard.size or 0
-        with self.cache.part(size, self.storage.beat) as copy, _naming(shard):
-            table = _checked(shard, self.unpack(shard, copy))
-            copies.write_table(table, copy, key)
-            return self.cache.publish(copy, key), table
+        with self.cache.partial_copy(size, self.storage.beat) as copy, _naming(shard):
+            index = _checked(shard, self.unpack(shard, copy))
+            copies.write_index(index, copy, key)
+            return self.cache.publish(copy, key), index
 
-    def unpack(self, shard: Shard, copy: Part) -> Table:
+    def unpack(self, shard: Shard, copy: PartialCopy) -> ShardIndex:
         if shard.is_parquet:
             return self._unpack_parquet(shard, copy)
         with self.storage.open(shard.url) as source:
@@ -158,14 +158,14 @@ class ShardStore:
         with self.cache.own_faults():
             return tars.scan(copy.file, self.storage.beat, shard.selection)
 
-    def _unpack_parquet(self, shard: Shard, copy: Part) -> Table:
+    def _unpack_parquet(self, shard: Shard, copy: PartialCopy) -> ShardIndex:
         from dist_ssl.data.catalogue import parquet  # Late, since pyarrow is slow to import.
 
         if not is_url(shard.url):
             with local.open_file(shard.url) as source:
                 return parquet.unpack(source, copy, shard)
         # Its index is at its end, and a server need not give out parts of a file.
-        with self.cache.part(0, self.storage.beat, beside=copy) as download:
+        with self.cache.partial_copy(0, self.storage.beat, beside=copy) as download:
             with self.storage.open(shard.url) as source:
                 shutil.copyfileobj(source, download, BLOCK)
             download.trim()
@@ -180,17 +180,17 @@ def _naming(shard: Shard) -> Iterator[None]:
         raise UserError(f"{shard.location} {words}") from None
 
 
-def _checked(shard: Shard, table: Table) -> Table:
-    if shard.count is not None and len(table) != shard.count:
-        if shard.count_is_hearsay and shard.digest is None:
+def _checked(shard: Shard, index: ShardIndex) -> ShardIndex:
+    if shard.count is not None and len(index) != shard.count:
+        if shard.count_is_unverified and shard.digest is None:
             raise FileFault(
-                f"holds {len(table):,} samples where {shard.count:,} were counted by another "
+                f"holds {len(index):,} samples where {shard.count:,} were counted by another "
                 "program. If the shard is sound, run `dist-ssl index` on the data, which counts "
                 "again, and then start a new run"
             )
-        raise FileFault(f"holds {len(table):,} samples where {shard.count:,} were recorded")
-    if shard.digest is not None and table.digest != shard.digest:
+        raise FileFault(f"holds {len(index):,} samples where {shard.count:,} were recorded")
+    if shard.digest is not None and index.digest != shard.digest:
         raise FileFault("is damaged or has changed since it was indexed")
-    if shard.content is not None and table.content(shard.selection) != shard.content:
+    if shard.content is not None and index.content(shard.selection) != shard.content:
         raise FileFault("has other captions or masks than when it was indexed")
-    return table
+    return index

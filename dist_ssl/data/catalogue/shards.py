@@ -11,7 +11,7 @@ from dist_ssl.data.catalogue.selection import Selection
 from dist_ssl.errors import UserError
 from dist_ssl.redaction import redact_urls
 from dist_ssl.storage.faults import Forbidden
-from dist_ssl.storage.locations import without_query
+from dist_ssl.storage.locations import file_name, without_query
 
 COMPRESSED = (".tar.gz", ".tgz")
 TARS = (".tar", *COMPRESSED)
@@ -19,7 +19,7 @@ PARQUET = (".parquet", ".parq", ".pq")
 
 
 def is_shard_name(location: str, extensions: tuple[str, ...] = TARS + PARQUET) -> bool:
-    name = without_query(location).rpartition("/")[2]
+    name = file_name(location)
     return name.lower().endswith(extensions) and not name.startswith(".")
 
 
@@ -39,7 +39,7 @@ class Shard:
     stamp: str | None = None
     skipped: bool = False
     # The count is another program's, and may be a little off.
-    count_is_hearsay: bool = False
+    count_is_unverified: bool = False
     selection: Selection = Selection()  # noqa: RUF009
     # For Parquet: the column of labels, if not the usual one, and whether its set has no other.
     label_field: str | None = None
@@ -52,14 +52,14 @@ class Shard:
 
     def select(self, selection: Selection) -> None:
         """What was counted under other rules is forgotten."""
-        if self.count_is_hearsay:
+        if self.count_is_unverified:
             # Other programs count a sample once, however many images it has.
             holds = selection.groups or selection.photos_only or selection.takes_one
         else:
             holds = selection.gives_the_samples_of(self.selection)
         # With captions, the rows of one image are one sample.
         if not holds or (selection.captions and self.is_parquet):
-            self.count, self.digest, self.count_is_hearsay = None, None, False
+            self.count, self.digest, self.count_is_unverified = None, None, False
         self.selection = selection
 
     @property

@@ -12,6 +12,7 @@ from itertools import islice
 from braceexpand import braceexpand
 
 from dist_ssl.config.fields import is_bucket, is_url
+from dist_ssl.console import counted
 from dist_ssl.data.catalogue import manifest, named_files, splits, tables
 from dist_ssl.data.catalogue.cutting import cut
 from dist_ssl.data.catalogue.folders import ImageFolder, holds_photos, list_files
@@ -21,7 +22,7 @@ from dist_ssl.data.catalogue.shards import PARQUET, TARS, Shard, is_shard_name
 from dist_ssl.data.decoding.images import is_scene_name
 from dist_ssl.errors import UserError
 from dist_ssl.redaction import redact_urls
-from dist_ssl.storage.locations import is_http, parent_of, without_query
+from dist_ssl.storage.locations import is_http, parent_of, query_of, without_query
 from dist_ssl.storage.remote import Storage
 
 MOST_SHARDS = 2_000_000
@@ -137,7 +138,7 @@ class Lister:
 
     def _folder(self, location: str) -> Sequence[Shard | str]:
         folder = without_query(location).rstrip("/")
-        query = location[len(without_query(location)) :]
+        query = query_of(location)
         _refuse_unfinished(folder)
         listed = manifest.read(f"{folder}/{manifest.NAME}{query}", self.storage) or []
         if listed and is_http(folder):
@@ -173,7 +174,7 @@ class Lister:
         return shards
 
     def _in_place(self, url: str, images: ImageFolder) -> list[Shard]:
-        query = url[len(without_query(url)) :]
+        query = query_of(url)
         images = cut(images, self.selection, self._tiling, self.storage, query)
         images = self.folders[url] = images.in_groups() if self.selection.groups else images
         digest, content = images.digests()
@@ -188,7 +189,9 @@ def folder_of_images(
     images = tables.read_folder(folder, selection, label_field)
     unread = sum(images.others.get(ending, 0) for ending in _IMAGES_THAT_ARE_NOT_READ)
     if not len(images) or (unread > len(images) and not selection.is_former):
-        holds = f"only {len(images):,} image(s)" if len(images) else "no shards and no images"
+        holds = (
+            f"only {counted(len(images), 'image')}" if len(images) else "no shards and no images"
+        )
         if any(ending in images.others for ending in (*TARS, *PARQUET)):
             way_out = (
                 f"For shards in sub-folders, give a pattern such as '{folder}/**/*.tar' or "

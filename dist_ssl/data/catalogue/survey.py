@@ -18,8 +18,8 @@ from dist_ssl.data.decoding import dicom, dicom_series, nifti, tiff
 from dist_ssl.data.decoding.blank import Tiles, blank_tiles
 from dist_ssl.data.decoding.images import BadImage, OtherFormat, Photo, check_size
 from dist_ssl.data.decoding.limits import check_values
-from dist_ssl.data.decoding.recent import recent_arrays
 from dist_ssl.data.decoding.scene import NoWindows, Scene, is_one_small_page
+from dist_ssl.data.decoding.tiff_windows import segment_cache
 from dist_ssl.distributed.processes.workers import Workers, usable_cores
 from dist_ssl.errors import UserError
 from dist_ssl.progress import progress
@@ -127,7 +127,7 @@ class _Surveyor:
         tiling = self.tiling
         if not tiling.side and is_one_small_page(ranges):
             return FileSurvey()
-        open_level = partial(Scene, ranges, decoded=recent_arrays())
+        open_level = partial(Scene, ranges, decoded=segment_cache())
         scene = open_level(tiling.level)
         if not tiling.side:
             if too_large := _why_too_large(scene, ranges.size):

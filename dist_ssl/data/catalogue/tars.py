@@ -1,4 +1,4 @@
-"""One pass over a tar file gives the table by which its samples are read, and checked, later.
+"""One pass over a tar file gives the index by which its samples are read, and checked, later.
 
 No member is decoded or written anywhere here.
 """
@@ -39,7 +39,7 @@ Span = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
-class Names:
+class StringArray:
     """Many strings in two flat arrays, which cost a fraction of a list's memory."""
 
     text: np.ndarray
@@ -65,7 +65,7 @@ def grouped(groups: Sequence[Hashable]) -> tuple[np.ndarray, np.ndarray]:
 
 
 @dataclass(frozen=True)
-class Table:
+class ShardIndex:
     """`spans` is `(images, 3, 3)`: for image, label and JSON, the offset, size and CRC-32.
 
     If captions were asked for, their text is a fourth part, which `digest` does not cover. If any
@@ -73,7 +73,7 @@ class Table:
     `starts` is empty if each image is a sample, and else as `grouped` gives it.
     """
 
-    keys: Names
+    keys: StringArray
     spans: np.ndarray
     starts: np.ndarray
     digest: str
@@ -96,7 +96,7 @@ class Table:
         if groups:
             rows, starts = grouped(groups)
             keys, spans = [keys[row] for row in rows], spans[rows]
-        names = Names.of(keys)
+        names = StringArray.of(keys)
         digest = hashlib.sha256(names.text.tobytes())
         for numbers in (spans[:, list(digested), 1:], starts):
             digest.update(numbers.astype("<i8").tobytes())
@@ -165,7 +165,7 @@ class Table:
     @classmethod
     def from_bytes(cls, content: bytes) -> Self:
         arrays = np.load(io.BytesIO(content), allow_pickle=False)
-        keys = Names(arrays["text"], arrays["ends"])
+        keys = StringArray(arrays["text"], arrays["ends"])
         digest, size = str(arrays["digest"]), int(arrays["tar_size"])
         members = tuple(arrays["members"].tolist())
         of_texts = str(arrays["text_digest"])
@@ -178,7 +178,7 @@ def _digest_of_part(spans: np.ndarray, part: int) -> str:
 
 def scan(
     file: BinaryIO, beat: Callable[[], None] = lambda: None, selection: Selection | None = None
-) -> Table:
+) -> ShardIndex:
     """Index an uncompressed tar, calling `beat` as it goes. Raises FileFault if it is damaged."""
     selection = selection or Selection()
     found: list[tuple[str, Span]] = []
@@ -207,7 +207,7 @@ def scan(
         digested.append(MASK)
     groups = [key_of(stem) for stem, _ in images] if selection.groups else []
     members = used_members(compress(names, counts), key_of, selection)
-    return Table.of(keys, spans, file.seek(0, os.SEEK_END), groups, digested, members)
+    return ShardIndex.of(keys, spans, file.seek(0, os.SEEK_END), groups, digested, members)
 
 
 def check_start(start: bytes) -> None:

@@ -25,16 +25,15 @@ from dist_ssl.data.decoding.limits import MOST_DECODED_BYTES, BadImage
 from dist_ssl.data.decoding.nifti import Nifti
 from dist_ssl.data.decoding.scene import Scene
 from dist_ssl.data.decoding.stored import Decoded, Stored
-from dist_ssl.errors import UserError
-from dist_ssl.storage.faults import FileFault
-from dist_ssl.storage.node_cache import Part
+from dist_ssl.storage.faults import as_user_error
+from dist_ssl.storage.node_cache import PartialCopy
 from dist_ssl.storage.service import BLOCK
 
-# Samples come from all copies at once, and their tables are small.
-_MOST_TABLES = 8192
+# Samples come from all copies at once, and their indexes are small.
+_MOST_INDEXES = 8192
 _COLUMNS_OF_A_PART = 128
 
-_Unpack = Callable[[Part], Iterator[Decoded]]
+_Unpack = Callable[[PartialCopy], Iterator[Decoded]]
 
 
 @dataclass(slots=True)
@@ -51,7 +50,7 @@ class Unpacked(ShardStore):
 
     def __init__(self, beside: ShardStore) -> None:
         super().__init__(beside.settings)
-        self.storage, self.most_tables = beside.storage, _MOST_TABLES
+        self.storage, self.most_indexes = beside.storage, _MOST_INDEXES
 
     def slice_of(self, file: File, number: int, direction: int | None = None) -> Decoded:
         """`direction` is as for `Nifti`."""
@@ -62,18 +61,18 @@ class Unpacked(ShardStore):
         """As `Scene.numbers`. Other windows with the same top and bottom need no more decoding."""
         left, top, right, bottom = box
 
-        def parts(_: Part) -> Iterator[Decoded]:
+        def parts(_: PartialCopy) -> Iterator[Decoded]:
             band = scene.numbers(number, (0, top, scene.size[0], bottom))
             for first in range(0, band.shape[1], _COLUMNS_OF_A_PART):
                 part = band[:, first : first + _COLUMNS_OF_A_PART]
-                yield Decoded(part, Stored(band.shape[2], band.dtype, plain=False))
+                yield Decoded(part, Stored(band.shape[2], band.dtype, is_photo=False))
 
         first, skipped = divmod(left, _COLUMNS_OF_A_PART)
         wanted = range(first, -(-right // _COLUMNS_OF_A_PART))
         found = self._read(file, f"band {scene.size} {number} {top} {bottom}", parts, wanted)
         return np.hstack([part.values() for part in found])[:, skipped : skipped + right - left]
 
-    def unpack(self, shard: Shard, copy: Part) -> tars.Table:
+    def unpack(self, shard: Shard, copy: PartialCopy) -> tars.ShardIndex:
         assert isinstance(shard, _Copy)
         spans = []
         for content in _contents(shard.images(copy)):
@@ -81,23 +80,24 @@ class Unpacked(ShardStore):
             copy.write(content)
         copy.trim()
         names = list(map(str, range(len(spans))))
-        return tars.Table.of(names, np.array(spans, np.int64), copy.length, digested=[tars.IMAGE])
+        return tars.ShardIndex.of(
+            names, np.array(spans, np.int64), copy.length, digested=[tars.IMAGE]
+        )
 
     def _read(self, file: File, name: str, images: _Unpack, rows: Iterable[int]) -> list[Decoded]:
         copy = _Copy(file.location, stamp=f"{file.size} {file.modified} {name}", images=images)
-        try:
-            with self.open(copy) as (descriptor, table):
-                # A fault ends the copy, and stands for all that would follow it.
-                found = (table.read_image(descriptor, min(row, len(table) - 1)) for row in rows)
-                return list(map(_from_bytes, found))
-        except FileFault as fault:
-            raise UserError(f"{copy.location} {fault}.") from None
+        with as_user_error(copy.location), self.open(copy) as (descriptor, index):
+            # A fault ends the copy, and stands for all that would follow it.
+            found = (index.read_image(descriptor, min(row, len(index) - 1)) for row in rows)
+            return list(map(_from_bytes, found))
 
-    def _slices(self, file: File, direction: int | None, copy: Part) -> Iterator[Decoded]:
+    def _slices(self, file: File, direction: int | None, copy: PartialCopy) -> Iterator[Decoded]:
         with ExitStack() as stack:
             source: IO[bytes] = stack.enter_context(self.storage.open(file.location))
             if is_url(file.location):
-                download = stack.enter_context(self.cache.part(0, self.storage.beat, beside=copy))
+                download = stack.enter_context(
+                    self.cache.partial_copy(0, self.storage.beat, beside=copy)
+                )
                 shutil.copyfileobj(source, download, BLOCK)
                 download.trim()
                 source = download.file

@@ -1,1 +1,1 @@
-"""A sample's bytes to pixels."""
+"""From a file's bytes to pixels. Start at `images.Photo`, which picks the format's reader."""

@@ -12,23 +12,23 @@ import numpy as np
 from dist_ssl.data.decoding.stored import UPRIGHT
 
 _RIGHT, _FRONT, _HEAD = range(3)
-# By the direction in which slices follow each other: those against which rows and columns run.
+# For each direction of slicing: the directions that are up and left in an upright slice.
 _IN_PLANE = {_HEAD: (_FRONT, _RIGHT), _FRONT: (_HEAD, _RIGHT), _RIGHT: (_HEAD, _FRONT)}
-# Slices that are so much further apart than their pixels are how the scan was taken.
+# If one axis has this many times the spacing of the others, the scan was sliced across it.
 _THICK = 1.5
 # The upright affine of slices that have no place in a patient.
 OF_A_STACK = np.array([[0.0, 0, -1, 0], [0, -1, 0, 0], [1, 0, 0, 0], [0, 0, 0, 1]])
 
 
-class Turn(NamedTuple):
-    """For each upright axis: the stored one, and -1 if that runs the other way."""
+class Reorientation(NamedTuple):
+    """For each upright axis: the stored axis that it is, and a step of -1 if it is flipped."""
 
     axes: tuple[int, ...]
     steps: tuple[int, ...]
 
     @classmethod
     def of(cls, affine: np.ndarray, across: int) -> Self:
-        """For slices across that stored axis."""
+        """For slices that follow each other along the stored axis `across`."""
         directions = directions_of(affine)
         wanted = (directions[across], *_IN_PLANE[directions[across]])
         axes = tuple(map(directions.index, wanted))
@@ -37,7 +37,7 @@ class Turn(NamedTuple):
 
     @property
     def orientation(self) -> int:
-        """TIFF's number for the turn within a slice, if the stored axes are as the upright ones."""
+        """TIFF's orientation tag for the turn within a slice, if slices are the first axis."""
         turn = (self.axes[1] > self.axes[2], *self.steps[1:])
         return next((number for number, known in UPRIGHT.items() if known[1:] == turn), 1)
 
@@ -96,7 +96,7 @@ def spacing_of(affine: np.ndarray) -> np.ndarray:
 
 
 def axis_of_slices(affine: np.ndarray, shape: tuple[int, ...]) -> int:
-    """That of a single or of thick slices, and else the one from feet to head."""
+    """The axis of a single slice or of thick ones. Otherwise the one from feet to head."""
     if shape[:3].count(1) == 1:
         return shape.index(1)
     _, middle, widest = np.sort(spacing := spacing_of(affine))

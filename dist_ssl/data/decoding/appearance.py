@@ -40,19 +40,19 @@ def as_viewed(image: Image.Image, stored_mode: str) -> Image.Image:
 
 
 def image_of(values: np.ndarray, stored: Stored, profile: bytes | None) -> Image.Image:
-    """`(H, W, C)` of any type, in 8 bits. With no span, its own values give black and white."""
-    colours = stored.channels - 1 if stored.maybe_alpha else stored.channels
-    if colours not in (1, 3):
+    """`(H, W, C)` of any type to 8 bits. If the header has no span, the values' own is used."""
+    if stored.colours not in (1, 3):
         raise OtherFormat(
             f"has {stored.channels} channels, which no viewer shows as a photo. Remove it, or "
-            "train on such images alone, without data.as_photos."
+            "train a model on such images alone, without data.as_photos."
         )
     if stored.dtype != UINT8 or stored.span not in (None, (0, 255)):
         is_known = np.isfinite(values) & (values != stored.no_data)
         known = values[is_known] if is_known.any() else np.zeros(1)
         low, high = float(known.min()), float(known.max())
         is_unit = stored.dtype.kind == "f" and low >= 0 and high <= 1
-        span = stored.span or ((0, 1) if is_unit else (low, max(high, low + 1)))
+        own_span = (0, 1) if is_unit else (low, max(high, low + 1))
+        span = stored.span or own_span
         levels = rescaled(np.where(is_known, values, span[0]), span, (0, 255))
         values = np.rint(levels.clip(0, 255)).astype(np.uint8)
     image = Image.fromarray(values[..., 0] if stored.channels == 1 else values)
@@ -62,7 +62,7 @@ def image_of(values: np.ndarray, stored: Stored, profile: bytes | None) -> Image
 
 
 def rgb_transform(image: Image.Image) -> ImageCms.ImageCmsTransform | None:
-    """From its profile to sRGB, if that changes RGB pixels."""
+    """From the image's colour profile to sRGB. None if that would change nothing."""
     profile = image.info.get("icc_profile")
     return _to_srgb(profile, "RGB") if profile else None
 

@@ -6,19 +6,19 @@ _OPAQUE = (1, 255, 65535)
 
 
 def is_transparency(values: np.ndarray, file_format: str | None) -> bool | None:
-    """Whether the last channel of `(H, W, C)` bears out its tag as alpha. None if it cannot tell.
+    """Whether the last channel of `(H, W, C)` looks like alpha. None if it cannot tell.
 
-    One image can mislead (a cloud), so a run goes by most of a sample.
+    One image can mislead, such as one of a cloud. So a run goes by the majority of a sample.
     """
     colours, last = values[..., :-1], values[..., -1]
     # PNG has no other use for that band, while TIFF is what sensors write.
-    is_doubtful = file_format == "TIFF"
+    may_be_measured = file_format == "TIFF"
     shown = last[last != 0]
     if not shown.size:
-        return False if is_doubtful and (colours != colours[0, 0]).any() else None
+        return False if may_be_measured and (colours != colours[0, 0]).any() else None
     if (shown == shown.max()).mean() < 0.5:
         return False
-    if not is_doubtful:
+    if not may_be_measured:
         return True
     if shown.max() not in _OPAQUE:
         return False

@@ -1,7 +1,8 @@
 """Finds a scene's blank tiles: those with no data at all, and a slide's bare glass.
 
-A tile is blank only if its pixels have been seen to be so, or were never written. In a large scene,
-cheap signs tell which tiles are worth that look.
+A tile counts as blank only if it was never written, or its pixels have been checked. In a large
+scene, cheap signs tell which tiles are candidates for that check. A segment is a tile or a strip as
+the TIFF file stores it.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,9 +26,11 @@ _PIXELS_AT_ONCE = 2**20
 # Glass is at least this bright in each colour, and its colours differ by no more than this.
 _DARKEST_GLASS, _GREATEST_TINT = 200, 20
 _LEAST_SHARE_OF_TISSUE = 0.01
-# A tile's least side at the level on which glass is judged, and from which noise is averaged out.
-_COARSEST_TILE, _NOISY_TILE, _AVERAGED = 8, 32, 4
-# Every compression shrinks one repeated value at least so far.
+# Glass is judged at the coarsest level where a tile still has this side.
+_COARSEST_TILE = 8
+# In tiles with this side or more, noise is first averaged out over squares of this side.
+_NOISY_TILE, _AVERAGED = 32, 4
+# Every compression shrinks a segment of one repeated value by at least this factor.
 _LEAST_SHRINKING, _BYTES_OF_A_HEADER = 48, 64
 _MOST_CONTENTS, _SEGMENTS_AT_ONCE = 256, 4096
 
@@ -51,9 +54,11 @@ class Tiles(NamedTuple):
 
         def reach(starts: np.ndarray, ends: np.ndarray, side: int) -> tuple[np.ndarray, np.ndarray]:
             if inside:
-                return -(-starts // side), np.maximum(ends // side, -(-starts // side))
-            return starts // side, -(-ends // side)
+                first = (starts + side - 1) // side
+                return first, np.maximum(ends // side, first)
+            return starts // side, (ends + side - 1) // side
 
+        # A summed-area table.
         sums = np.pad(marks, (1, 0)).cumsum(0, np.int32).cumsum(1, np.int32)
         first, last = reach(self.tops, self.bottoms, segment[1])
         sums = sums[last] - sums[first]
@@ -62,18 +67,18 @@ class Tiles(NamedTuple):
 
 
 @dataclass
-class _Look:
-    """At one slice of one level."""
+class _Detector:
+    """Finds the pixels that show something, in one slice of one level."""
 
     windows: Windows
     number: int
-    # A box to the `(H, W)` mask of its pixels that show something.
+    # Takes a box, and gives the `(H, W)` mask of such pixels.
     find_content: Callable[[Box], np.ndarray]
     # A tile with no more than this share of them is blank.
     least_share: float = 0.0
 
     def content(self, box: Box) -> np.ndarray:
-        """What is damaged is not blank. Its tiles are named as bad when they are read."""
+        """A damaged part is not blank, so its tiles are reported as bad when they are read."""
         try:
             return self.find_content(box)
         except BadImage:
@@ -100,19 +105,19 @@ def blank_tiles(
         if fine[level] and scene.sizes[level][0] < width:
             coarse = open_level(level)
             tiles = tiles.scaled(coarse.size[0] / width, coarse.size[1] / height)
-            look = _for_tissue(coarse, number, int(tiles.rights[0]), no_data)
-            return unwritten | _seen_blank(look, tiles, ~unwritten)
-        look = _for_tissue(scene, number, side, no_data)
-        return unwritten | _search(look, tiles, ~unwritten)
-    if for_data := _for_data(scene, number, no_data):
-        return unwritten | _search(for_data, tiles, ~unwritten)
+            detector = _tissue_detector(coarse, number, int(tiles.rights[0]), no_data)
+            return unwritten | _check_pixels(detector, tiles, ~unwritten)
+        detector = _tissue_detector(scene, number, side, no_data)
+        return unwritten | _search(detector, tiles, ~unwritten)
+    if data_detector := _data_detector(scene, number, no_data):
+        return unwritten | _search(data_detector, tiles, ~unwritten)
     return unwritten
 
 
 def pixels_with_data(scene: Scene, number: int, box: Box, no_data: Sequence[float]) -> np.ndarray:
     """`(H, W)` bool. Nothing is read if the file has no way to mark a gap."""
-    look = _for_data(scene, number, no_data)
-    return look.content(box) if look else _everywhere(box)
+    detector = _data_detector(scene, number, no_data)
+    return detector.content(box) if detector else _everywhere(box)
 
 
 def _everywhere(box: Box) -> np.ndarray:
@@ -121,25 +126,26 @@ def _everywhere(box: Box) -> np.ndarray:
 
 def _may_be_a_slide(scene: Scene) -> bool:
     stored = scene.stored
-    is_rgb = stored.plain and stored.dtype == UINT8 and stored.channels >= 3
+    is_rgb = stored.is_photo and stored.dtype == UINT8 and stored.channels >= 3
     return is_rgb and stored.no_data is None and not (scene.map_place or scene.mask)
 
 
-def _for_data(scene: Scene, number: int, no_data: Sequence[float]) -> _Look | None:
-    """None if nothing could mark a gap."""
+def _data_detector(scene: Scene, number: int, no_data: Sequence[float]) -> _Detector | None:
+    """None if the file has no way to mark missing data."""
     if mask := scene.mask:
-        return _Look(mask, 0, lambda box: scene.numbers(0, box, mask)[..., 0] != 0)
+        return _Detector(mask, 0, lambda box: scene.numbers(0, box, mask)[..., 0] != 0)
     stored = scene.stored
-    if not (
-        no_data or stored.no_data is not None or stored.dtype.kind == "f" or stored.maybe_alpha
-    ):
+    has_marker = no_data or stored.no_data is not None
+    if not (has_marker or stored.dtype.kind == "f" or stored.maybe_alpha):
         return None
-    return _Look(
-        scene.windows, number, lambda box: _known(scene, scene.read(number, box).values(), no_data)
+    return _Detector(
+        scene.windows,
+        number,
+        lambda box: _has_data(scene, scene.read(number, box).values(), no_data),
     )
 
 
-def _known(scene: Scene, values: np.ndarray, no_data: Sequence[float]) -> np.ndarray:
+def _has_data(scene: Scene, values: np.ndarray, no_data: Sequence[float]) -> np.ndarray:
     """`(H, W, C)` to the `(H, W)` mask of the pixels with data in any channel."""
     stored = scene.stored
     markers = [*no_data] if stored.no_data is None else [*no_data, stored.no_data]
@@ -155,7 +161,7 @@ def _known(scene: Scene, values: np.ndarray, no_data: Sequence[float]) -> np.nda
     return known
 
 
-def _for_tissue(scene: Scene, number: int, side: int, no_data: Sequence[float]) -> _Look:
+def _tissue_detector(scene: Scene, number: int, side: int, no_data: Sequence[float]) -> _Detector:
     factor = _AVERAGED if side >= _NOISY_TILE else 1
 
     def content(box: Box) -> np.ndarray:
@@ -165,42 +171,45 @@ def _for_tissue(scene: Scene, number: int, side: int, no_data: Sequence[float]) 
         is_tissue = (darkest < _DARKEST_GLASS) | (brightest - darkest > _GREATEST_TINT)
         is_tissue = is_tissue.repeat(factor, 0).repeat(factor, 1)[: len(values), : values.shape[1]]
         if no_data or scene.stored.maybe_alpha:
-            is_tissue &= _known(scene, values, no_data)
+            is_tissue &= _has_data(scene, values, no_data)
         return is_tissue
 
-    return _Look(scene.windows, number, content, _LEAST_SHARE_OF_TISSUE)
+    return _Detector(scene.windows, number, content, _LEAST_SHARE_OF_TISSUE)
 
 
-def _search(look: _Look, tiles: Tiles, doubtful: np.ndarray) -> np.ndarray:
-    windows = look.windows
+def _search(detector: _Detector, tiles: Tiles, candidates: np.ndarray) -> np.ndarray:
+    """Which of the `(rows, columns)` candidates are blank, reading as little as possible."""
+    windows = detector.windows
     if windows.size[0] * windows.size[1] <= _PIXELS_SEEN_WHOLE:
-        return _seen_blank(look, tiles, doubtful)
+        return _check_pixels(detector, tiles, candidates)
     if windows.is_raw or not windows.page.is_tiled:
         # One row through each tile is cheap to read, and shows most of them to have content.
         middles = (tiles.tops + tiles.bottoms) // 2
         rows = tiles._replace(tops=middles, bottoms=middles + 1)
-        return _seen_blank(look, tiles, _seen_blank(look, rows, doubtful))
-    is_small, is_empty = _small_and_empty_segments(look)
+        return _check_pixels(detector, tiles, _check_pixels(detector, rows, candidates))
+    is_small, is_empty = _small_and_empty_segments(detector)
     blank = tiles.count_marked(~is_empty, windows.segment, inside=False) == 0
     padded = np.pad(is_empty, 1)
     is_near = np.asarray(sliding_window_view(padded, (3, 3)).any(axis=(2, 3)))
-    doubtful = doubtful & ~blank & (tiles.count_marked(is_near, windows.segment, inside=False) > 0)
-    doubtful &= tiles.count_marked(~is_small, windows.segment, inside=True) == 0
-    return blank | _seen_blank(look, tiles, doubtful)
+    candidates = (
+        candidates & ~blank & (tiles.count_marked(is_near, windows.segment, inside=False) > 0)
+    )
+    candidates &= tiles.count_marked(~is_small, windows.segment, inside=True) == 0
+    return blank | _check_pixels(detector, tiles, candidates)
 
 
-def _small_and_empty_segments(look: _Look) -> tuple[np.ndarray, np.ndarray]:
+def _small_and_empty_segments(detector: _Detector) -> tuple[np.ndarray, np.ndarray]:
     """Empty segments shrink to a few equal bytes, so only one of each content is decoded."""
-    windows = look.windows
+    windows = detector.windows
     (width, height), (across, down) = windows.size, windows.segment
-    lengths = windows.lengths[look.number].max(axis=0)
+    lengths = windows.lengths[detector.number].max(axis=0)
     is_small = lengths <= windows.segment_bytes // _LEAST_SHRINKING + _BYTES_OF_A_HEADER
     is_empty = lengths == 0
     rows, columns = np.nonzero(is_small & ~is_empty)
     order = lengths[rows, columns].argsort(kind="stable")
     verdicts: dict[tuple[bytes, int, int], bool] = {}
     for part in np.split(order, range(_SEGMENTS_AT_ONCE, len(order), _SEGMENTS_AT_ONCE)):
-        contents = windows.contents(look.number, rows[part], columns[part])
+        contents = windows.contents(detector.number, rows[part], columns[part])
         places = zip(rows[part].tolist(), columns[part].tolist(), contents, strict=True)
         for row, column, content in places:
             left, top = column * across, row * down
@@ -209,23 +218,23 @@ def _small_and_empty_segments(look: _Look) -> tuple[np.ndarray, np.ndarray]:
             if key not in verdicts:
                 if len(verdicts) == _MOST_CONTENTS:
                     return is_small, is_empty
-                verdicts[key] = not look.content((left, top, right, bottom)).any()
+                verdicts[key] = not detector.content((left, top, right, bottom)).any()
             is_empty[row, column] = verdicts[key]
     return is_small, is_empty
 
 
-def _seen_blank(look: _Look, tiles: Tiles, doubtful: np.ndarray) -> np.ndarray:
-    """Which of the `doubtful` tiles are blank. Those next to each other are read together."""
-    blank = np.zeros_like(doubtful)
-    for row in np.flatnonzero(doubtful.any(axis=1)).tolist():
+def _check_pixels(detector: _Detector, tiles: Tiles, candidates: np.ndarray) -> np.ndarray:
+    """Which of the candidates are blank. Neighbours in a row are read together."""
+    blank = np.zeros_like(candidates)
+    for row in np.flatnonzero(candidates.any(axis=1)).tolist():
         top, bottom = int(tiles.tops[row]), int(tiles.bottoms[row])
-        columns = np.flatnonzero(doubtful[row])
+        columns = np.flatnonzero(candidates[row])
         batches = tiles.lefts[columns] * (bottom - top) // _PIXELS_AT_ONCE
         breaks = np.flatnonzero((np.diff(columns) > 1) | (np.diff(batches) > 0)) + 1
         for run in np.split(columns, breaks):
             lefts, rights = tiles.lefts[run], tiles.rights[run]
-            content = look.content((int(lefts[0]), top, int(rights[-1]), bottom))
+            content = detector.content((int(lefts[0]), top, int(rights[-1]), bottom))
             sums = np.append(0, np.count_nonzero(content, axis=0).cumsum())
             shown = sums[rights - lefts[0]] - sums[lefts - lefts[0]]
-            blank[row, run] = shown <= look.least_share * (rights - lefts) * (bottom - top)
+            blank[row, run] = shown <= detector.least_share * (rights - lefts) * (bottom - top)
     return blank

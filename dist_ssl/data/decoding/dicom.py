@@ -1,4 +1,4 @@
-"""DICOM through pydicom. Headers name patients, so no word of one leaves this file."""
+"""DICOM through pydicom. Headers name patients, so no text from one may reach a message."""
 
 import io
 import logging
@@ -40,8 +40,8 @@ def is_dicom(content: bytes) -> bool:
 
 
 def read_file(content: bytes) -> Any:
-    """pydicom's data set."""
-    with discreetly("its DICOM header is damaged"):
+    """Parse a whole file into pydicom's data set."""
+    with without_header_text():
         check_inflated_size(content)
         file = with_pydicom(io.BytesIO(content))
         if not any(name in file for name in ("PixelData", *_FLOATS)):
@@ -62,10 +62,10 @@ def count_frames(file: Any) -> int:
 
 
 class Dicom:
-    """One image of what `read_file` gives. `frame` chooses among several."""
+    """One image of a data set from `read_file`. `frame` is needed if the file has several."""
 
     def __init__(self, file: Any, former: bool = False, frame: int | None = None) -> None:
-        with discreetly("its DICOM header is damaged"):
+        with without_header_text():
             if frame is None and count_frames(file) > 1:
                 raise BadImage("it holds several frames, which only a file of its own may")
             self._file, self._frame = file, (frame := frame or 0)
@@ -89,8 +89,8 @@ class Dicom:
                 no_data = mapped[0].item() if self._padding else None
                 self.stored = of_numbers(channels, mapped.dtype, no_data)
                 self.stored = self.stored._replace(span=None if former else self._span())
-            self.stored = self.stored._replace(is_scan=not self.stored.plain)
-            # Fixed words, since the numbers are the header's.
+            self.stored = self.stored._replace(is_scan=not self.stored.is_photo)
+            # Not the usual message, which would quote numbers from the header.
             try:
                 check_values(self.size, self.stored.channels, self.stored.dtype)
             except BadImage:
@@ -99,7 +99,7 @@ class Dicom:
     def values(self) -> np.ndarray:
         from pydicom.pixels import apply_color_lut
 
-        with discreetly("its DICOM pixels are damaged"):
+        with without_header_text("its DICOM pixels are damaged"):
             raw = _decoded(self._file, self._frame, self._former)
             if self._has_palette:
                 values = apply_color_lut(raw, self._file)[..., :3]
@@ -161,7 +161,7 @@ def _raw_type(file: Any) -> np.dtype:
 
 
 def of_frame(file: Any, frame: int, sequence: str) -> Any:
-    """Enhanced files keep with the frame what others keep at the top."""
+    """The part of the header with a frame's fields. Enhanced files keep those in `sequence`."""
     shared = file.get("SharedFunctionalGroupsSequence") or []
     own = (file.get("PerFrameFunctionalGroupsSequence") or [])[frame : frame + 1]
     places = [place for group in (*shared, *own) for place in group.get(sequence) or []]
@@ -183,6 +183,7 @@ def _real_world(file: Any, frame: int) -> tuple[float, float] | None:
 
 
 def _line(slope: Any, intercept: Any) -> tuple[float, float] | None:
+    """A slope and an intercept, or None if they change nothing."""
     line = (float(slope or 1), float(intercept or 0))
     return None if line == (1, 0) else line
 
@@ -191,9 +192,8 @@ def _window(file: Any, frame: int) -> Span | None:
     """The values that a viewer spreads from black to white, by the first window or table."""
     place = of_frame(file, frame, "FrameVOILUTSequence")
     with suppress(TypeError, ValueError, LookupError):  # Viewers pass over one that is broken.
-        centre, width = (
-            float(np.ravel(place.get(name))[0]) for name in ("WindowCenter", "WindowWidth")
-        )
+        centre = float(np.ravel(place.get("WindowCenter"))[0])
+        width = float(np.ravel(place.get("WindowWidth"))[0])
         if width > 1 and np.isfinite([centre, width]).all():
             return centre - width / 2, centre + width / 2 - 1
     with suppress(AttributeError, ValueError, LookupError):
@@ -204,7 +204,7 @@ def _window(file: Any, frame: int) -> Span | None:
 
 def _padding(file: Any, dtype: np.dtype, former: bool) -> list[float] | None:
     """The padding value, and the other end of its range if it has one."""
-    kind = {"f4": "Float", "f8": "DoubleFloat"}.get(dtype.str[1:], "") if not former else ""
+    kind = "" if former else {"f4": "Float", "f8": "DoubleFloat"}.get(dtype.str[1:], "")
     ends = [file.get(f"{kind}PixelPaddingValue"), file.get(f"{kind}PixelPaddingRangeLimit")]
     if ends[0] is None:
         return None
@@ -226,7 +226,7 @@ def _decoded(file: Any, frame: int, former: bool) -> np.ndarray:
         if syntax in uid.JPEG2000TransferSyntaxes:
             if not is_installed:
                 raise missing_extra("Reading DICOM images in JPEG 2000", "dicom")
-            # This checks its size.
+            # Raises if the frame is past the limits.
             jpeg2000.header(get_frame(file.PixelData, frame, number_of_frames=count_frames(file)))
         elif not (former and is_installed):  # Decoders of lossy JPEG round in their own ways.
             return dicom_jpeg.pixel_array(file, frame)
@@ -245,8 +245,8 @@ def check_inflated_size(content: bytes) -> None:
 
 
 @contextmanager
-def discreetly(reason: str) -> Iterator[None]:
-    """pydicom quotes the header in its errors, warnings and log records."""
+def without_header_text(reason: str = "its DICOM header is damaged") -> Iterator[None]:
+    """Silence pydicom, which quotes the header. Its errors become a BadImage with `reason`."""
     logger = logging.getLogger("pydicom")
     with _silence, warnings.catch_warnings(action="ignore"), faults_as_bad_image(reason):
         level = logger.level

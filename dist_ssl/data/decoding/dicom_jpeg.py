@@ -14,7 +14,7 @@ _FRAMES = (*range(0xC0, 0xC4), 0xF7)
 
 @cache
 def _decoder_for(syntax: Any) -> Any:
-    """One of our own, since pydicom's are those of the calling program too."""
+    """A decoder of our own, so that the calling program's pydicom is left as it is."""
     from pydicom.pixels.decoders.base import Decoder
 
     decoder = Decoder(syntax)

@@ -9,7 +9,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from dist_ssl.data.decoding import dicom
-from dist_ssl.data.decoding.anatomy import Turn
+from dist_ssl.data.decoding.anatomy import Reorientation
 from dist_ssl.data.decoding.limits import BadImage, check_size
 from dist_ssl.data.decoding.stored import Decoded, upright, upright_size
 from dist_ssl.files import digest_of
@@ -25,7 +25,7 @@ Vector = tuple[float, ...]
 
 
 class Header(NamedTuple):
-    """All that is kept of one. `series` is a digest, so nothing here names a patient."""
+    """What we keep of a file's header. `series` is a digest, so nothing names a patient."""
 
     size: tuple[int, int]
     series: str | None
@@ -40,8 +40,10 @@ class Header(NamedTuple):
 
 
 class Stack(NamedTuple):
-    # The places of the slices among those given, in their true order. A scan that was repeated
-    # gives all slices of one time or echo, `depth` of them, and then those of the next.
+    """Slices put together as a volume."""
+
+    # The slices' numbers, in anatomical order. A repeated scan has the `depth` slices of one time
+    # or echo, and then those of the next.
     order: list[int]
     depth: int
     # TIFF's number for the turn that makes a slice upright, and its size then.
@@ -53,7 +55,7 @@ class Stack(NamedTuple):
 
 
 def read_header(stream: IO[bytes], size: int) -> Header:
-    with dicom.discreetly("its DICOM header is damaged"):
+    with dicom.without_header_text():
         is_deflated = dicom.DEFLATED in stream.read(_BYTES_OF_THE_FILE_HEADER)
         stream.seek(0)
         if is_deflated:
@@ -66,7 +68,7 @@ def read_header(stream: IO[bytes], size: int) -> Header:
 def read_frames(content: bytes) -> Iterator[Decoded]:
     """Upright, and in their true order."""
     file = dicom.read_file(content)
-    with dicom.discreetly("its DICOM header is damaged"):
+    with dicom.without_header_text():
         stack = arrange([_header_of(file)])
     for frame in stack.order:
         image = dicom.Dicom(file, frame=frame)
@@ -74,12 +76,12 @@ def read_frames(content: bytes) -> Iterator[Decoded]:
 
 
 def arrange(headers: Sequence[Header]) -> Stack:
-    """For files of one size and direction. With no positions, their numbers give the order."""
+    """Stack files of one size and direction: by position, or else by instance number."""
     first = headers[0]
     along, down = np.reshape(first.axes, (2, 3)) * _TO_NIFTI
     affine = np.eye(4)
     affine[:3, :3] = np.c_[np.cross(along, down), down * first.spacing[0], along * first.spacing[1]]
-    turn = Turn.of(affine, 0)
+    turn = Reorientation.of(affine, 0)
     affine[:3, 0] *= turn.steps[0]
     numbers = [header.number for header in headers for _ in header.positions]
     order = sorted(range(len(numbers)), key=numbers.__getitem__)

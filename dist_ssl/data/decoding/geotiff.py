@@ -1,4 +1,4 @@
-"""Where a GeoTIFF lies on the map, for its own pixels and for others over the same ground."""
+"""A GeoTIFF's place on the map, and that of a resampled copy."""
 
 from typing import Any, NamedTuple, Self
 
@@ -10,7 +10,7 @@ _RASTER_TYPE, _PIXEL_IS_POINT = 1025, 2
 
 
 class MapPlace(NamedTuple):
-    """The tags, by their codes. The keys name the coordinate system, and are only ever copied."""
+    """The GeoTIFF tags by their codes. Those that name the coordinate system are only copied."""
 
     tags: dict[int, Any]
 

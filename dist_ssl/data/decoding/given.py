@@ -16,7 +16,7 @@ Given = Image.Image | np.ndarray | str | os.PathLike[str] | bytes
 
 
 def open_given(image: Any, name: str, former: bool = False) -> Photo:
-    """Raises UserError, with `name`, for what is no kind of image, and else as Photo does."""
+    """Raises UserError, with `name`, if it is no kind of image. Otherwise raises as Photo does."""
     if isinstance(image, np.ndarray):
         return Photo(_checked(image, name), former)
     if isinstance(image, Image.Image):
@@ -25,19 +25,18 @@ def open_given(image: Any, name: str, former: bool = False) -> Photo:
         return Photo(bytes(image), former)
     if isinstance(image, str | os.PathLike):
         return Photo(_read(Path(image), name), former)
-    is_tensor = type(image).__module__.startswith("torch")
-    raise UserError(
+    message = (
         f"{name} is a {type(image).__name__}. An image is a Pillow image, an (H, W, C) "
         "array, a path or encoded bytes."
-        + is_tensor
-        * " Leave out ToTensor and Normalize, or give tensor.permute(1, 2, 0).numpy()."
     )
+    if type(image).__module__.startswith("torch"):
+        message += " Leave out ToTensor and Normalize, or give tensor.permute(1, 2, 0).numpy()."
+    raise UserError(message)
 
 
 def _checked(array: np.ndarray, name: str) -> np.ndarray:
-    if not (array.size and array.ndim in (2, 3)) or (
-        array.ndim == 3 and array.shape[2] > 4 and channel_axis(array.shape) == 0
-    ):
+    has_channels_first = array.ndim == 3 and array.shape[2] > 4 and channel_axis(array.shape) == 0
+    if not array.size or array.ndim not in (2, 3) or has_channels_first:
         raise UserError(
             f"{name} is an array of shape {array.shape}. It must be (H, W) or (H, W, C), with the "
             "channels last."

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from PIL import Image
 
+from dist_ssl.console import counted
 from dist_ssl.data.decoding import dicom, jpeg2000, nifti, npy, tiff
 from dist_ssl.data.decoding.appearance import image_of
 from dist_ssl.data.decoding.limits import MOST_BYTES, BadImage, OtherFormat, check_size
@@ -17,7 +18,7 @@ __all__ = ["MOST_BYTES", "BadImage", "Box", "OtherFormat", "Photo", "check_size"
 EXTENSIONS = frozenset(
     "jpg jpeg jpe jfif png webp tif tiff bmp gif avif heic heif ppm pgm pbm".split()  # noqa: SIM905
 )
-# Apart, since such files also lie beside photos without being samples, as embeddings do.
+# Kept apart, since such files can lie beside photos without being samples, as embeddings do.
 SENSOR_EXTENSIONS = frozenset(("npy", "dcm", "dicom", "jp2", "j2k"))
 EVERY_EXTENSION = EXTENSIONS | SENSOR_EXTENSIONS
 _VIEWABLE = (Picture, tiff.Tiff)
@@ -35,7 +36,7 @@ def may_hold_several(name: str) -> bool:
 
 
 def is_scene_name(name: str) -> bool:
-    """Of the formats in which scenes and volumes come."""
+    """Whether it has the ending of a format that can hold a scene or a volume."""
     base = name.rpartition("/")[2].lower()
     endings = (*tiff.ENDINGS, *nifti.ENDINGS, ".dcm", ".dicom", ".ima")
     return base.endswith(endings) and not base.startswith(".")
@@ -50,10 +51,10 @@ def no_memory_for(name: str) -> Failure:
 
 
 class Photo:
-    """Encoded bytes, a Pillow image or an `(H, W, C)` array.
+    """An image of any kind, from encoded bytes, a Pillow image or an `(H, W, C)` array.
 
-    Any step may raise BadImage, MemoryError, or UserError for a missing extra. With `former`,
-    the image reads as it did in version 0.2.0, which heeded less of a header.
+    Any method may raise BadImage, MemoryError, or UserError for a missing extra. With `former`, the
+    image is read as version 0.2.0 read it, which used less of the header.
     """
 
     def __init__(
@@ -62,12 +63,12 @@ class Photo:
         self._former = former
         self._reader: ImageFile
         self.format: str | None
-        # For a tile or a slice: finds those of all its scene or volume, without the given values.
+        # For a tile or a slice: takes the no-data values, and finds its whole scene's levels.
         self.shared_levels: Callable[[Sequence[float]], Levels | None] = lambda no_data: None
         if isinstance(source, Decoded):
             self.format, self._reader = None, source
         elif isinstance(source, np.ndarray):
-            self.format, self._reader = None, npy.Array(source)
+            self.format, self._reader = None, npy.of_array(source)
         elif isinstance(source, bytes) and (found := _special_reader(source, former)):
             self.format, self._reader = found
         else:
@@ -101,19 +102,21 @@ class Photo:
         if isinstance(self._reader, _VIEWABLE):
             return self._reader.array(reduction, needed)
         stored = self.stored
-        if self._former and not stored.plain:
-            raise BadImage(f"it has {stored.channels} channel(s) of {stored.dtype}, and no photo")
-        is_bare = stored.plain and stored.span in (None, (0, 255)) and not stored.maybe_alpha
+        if self._former and not stored.is_photo:
+            channels = counted(stored.channels, "channel")
+            raise BadImage(f"it has {channels} of {stored.dtype}, and is no photo")
+        is_bare = stored.is_photo and stored.span in (None, (0, 255)) and not stored.maybe_alpha
         if is_bare and not self.profile:
             return self.values() if stored.channels == 3 else self.values().repeat(3, axis=2)
         return Picture(image_of(self.values(), stored, self.profile)).array()
 
     def pixels(self, reduction: float = 1.0) -> Image.Image:
-        """As `array`, for Pillow."""
+        """`array` as a Pillow image."""
         return Image.fromarray(self.array(reduction))
 
 
 def _special_reader(content: bytes, former: bool) -> tuple[str, ImageFile] | None:
+    """The format's name and its reader, unless it is one that Pillow reads."""
     if content.startswith(b"\xff\xd8"):
         return None
     if content.startswith(npy.START):

@@ -3,6 +3,8 @@
 Both call libjpeg-turbo. They differ on damaged files, so those are left for Pillow to judge.
 """
 
+import math
+
 import numpy as np
 import simplejpeg
 
@@ -14,9 +16,9 @@ _LEAST_SIDE_TO_SCALE = 16
 
 
 def header_if_plain(content: bytes) -> tuple[tuple[int, int], bool] | None:
-    """The size of a JPEG that holds nothing but its pixels, and whether it is grey.
+    """The size of a JPEG and whether it is grey. None if it has more than pixels, such as EXIF.
 
-    For a small image, Pillow takes twice as long over the header as decoding takes.
+    For a small image, Pillow takes twice as long to parse the header as decoding takes.
     """
     place = 2
     while (marker := content[place : place + 2]) in _PLAIN_SEGMENTS:
@@ -42,7 +44,7 @@ def decode(content: bytes, size: tuple[int, int], scale: int) -> np.ndarray | No
     """`(H, W, 3)` uint8 at 1/`scale` of `size`, or None if the file is damaged or unusual."""
     if scale > 1 and max(size) < _LEAST_SIDE_TO_SCALE:
         return None
-    width, height = -(-size[0] // scale), -(-size[1] // scale)
+    width, height = math.ceil(size[0] / scale), math.ceil(size[1] / scale)
     least = {"min_width": width, "min_height": height} if scale > 1 else {}
     try:
         array = simplejpeg.decode_jpeg(content, **least)

@@ -16,7 +16,7 @@ _OF_A_MAP = (b"uuid\xb1\x4b\xf8\xbd", b"gml.data")
 
 
 class Jpeg2000:
-    # The decoder applies it, as it does a palette and a colour space.
+    # The decoder applies the colour profile itself, as it does a palette and a colour space.
     profile = None
 
     def __init__(self, content: bytes, former: bool = False) -> None:
@@ -25,15 +25,15 @@ class Jpeg2000:
         self.stored = of_numbers(channels, dtype)
         if not former:
             with faults_as_bad_image("its JPEG 2000 header is damaged"):
-                self._take_in(content[: _start(content)], bits)
+                self._read_boxes(content[: _start(content)], bits)
 
-    def _take_in(self, boxes: bytes, bits: int) -> None:
+    def _read_boxes(self, boxes: bytes, bits: int) -> None:
         channels, dtype = self.stored.channels, self.stored.dtype
         if palette := _box(boxes, b"pclr"):
             channels, (dtype, bits) = palette[2], _type_and_bits(palette[3])
         has_alpha = channels in (2, 4) and _box(boxes, b"cdef")[-4:-2] in _OPACITY
         self.stored = of_numbers(channels, dtype)._replace(
-            plain=dtype == UINT8 and (has_alpha or channels in (1, 3)),
+            is_photo=dtype == UINT8 and (has_alpha or channels in (1, 3)),
             maybe_alpha=has_alpha,
             span=None if any(mark in boxes for mark in _OF_A_MAP) else span_of(dtype, bits),
         )
@@ -65,8 +65,10 @@ def _start(content: bytes) -> int:
 
 
 def _type_and_bits(depth: int) -> tuple[np.dtype, int]:
-    signed, bits = depth >> 7, (depth & 127) + 1
-    return np.dtype(f"{'i' if signed else 'u'}{1 if bits <= 8 else 2 if bits <= 16 else 4}"), bits
+    """The top bit of `depth` marks signed values, and the others hold the bits minus one."""
+    kind, bits = "i" if depth >> 7 else "u", (depth & 127) + 1
+    size = next((size for size in (1, 2) if bits <= 8 * size), 4)
+    return np.dtype(f"{kind}{size}"), bits
 
 
 def _box(boxes: bytes, name: bytes) -> bytes:

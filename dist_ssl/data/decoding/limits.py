@@ -1,7 +1,9 @@
-"""What makes an image a bad one, whatever its format."""
+"""The limits on an image, and the errors that every decoder raises."""
 
 import errno
+import io
 import logging
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -15,6 +17,8 @@ MOST_PIXELS = 200_000_000
 MOST_CHANNELS = 512
 MOST_DECODED_BYTES = 2 * 2**30
 _AS_TILES = "past the limit for one image (a TIFF of any size is cut into tiles by data.tile)"
+_TOO_MANY_PIXELS = f"it is over 200 megapixels, {_AS_TILES}"
+_pillows_limit = threading.Lock()
 
 
 class BadImage(Exception):
@@ -22,7 +26,7 @@ class BadImage(Exception):
 
 
 class OtherFormat(Exception):
-    """A sound image does not fit the run's pixels. The message goes on from the image's name."""
+    """A sound image does not fit the run's pixel format. The message follows the image's name."""
 
 
 def check_size(size: int, *, is_own_file: bool = False) -> None:
@@ -32,7 +36,7 @@ def check_size(size: int, *, is_own_file: bool = False) -> None:
 
 def check_pixels(size: tuple[int, int]) -> None:
     if size[0] * size[1] > MOST_PIXELS:
-        raise BadImage(f"it is over 200 megapixels, {_AS_TILES}")
+        raise BadImage(_TOO_MANY_PIXELS)
 
 
 def check_values(size: tuple[int, int], channels: int, dtype: np.dtype) -> None:
@@ -48,9 +52,26 @@ def check_values(size: tuple[int, int], channels: int, dtype: np.dtype) -> None:
         raise BadImage(f"it is over 2 GB when decoded, {_AS_TILES}")
 
 
+def open_with_pillow(content: bytes, formats: tuple[str, ...]) -> Image.Image:
+    """`Image.open` under our limit on pixels. Pillow's own is lower, and a program may change it.
+
+    Pillow has one limit for the whole process, so ours is set only while the header is read.
+    """
+    with _pillows_limit:
+        theirs, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MOST_PIXELS
+        try:
+            image = Image.open(io.BytesIO(content), formats=formats)
+            check_pixels(image.size)
+            if image.format == "TIFF":  # It would check the limit again when it takes its memory.
+                image.load_prepare()
+            return image
+        finally:
+            Image.MAX_IMAGE_PIXELS = theirs
+
+
 @contextmanager
 def faults_as_bad_image(reason: str | None = None) -> Iterator[None]:
-    """`reason` stands in for the decoder's own words."""
+    """Turn a decoder's errors into BadImage. `reason` replaces the decoder's own message."""
     try:
         yield
     except (MemoryError, BadImage, Failure):
@@ -61,13 +82,14 @@ def faults_as_bad_image(reason: str | None = None) -> Iterator[None]:
         # A disk's fault says nothing of the image. A seek before the start of the file does.
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
             raise
-        too_large = isinstance(error, Image.DecompressionBombError)
-        raise BadImage(str(error) if too_large or not reason else reason) from None
+        if isinstance(error, Image.DecompressionBombError | Image.DecompressionBombWarning):
+            raise BadImage(_TOO_MANY_PIXELS) from None
+        raise BadImage(reason or str(error)) from None
 
 
 @contextmanager
 def without_log(library: str) -> Iterator[None]:
-    """Some log each oddity of a file, which would come again in every epoch."""
+    """Silence a library that logs each oddity of a file, since it would do so in every epoch."""
 
     def nothing(record: logging.LogRecord) -> bool:
         return False

@@ -1,4 +1,7 @@
-"""Values that are no measurements though no header says so: gaps, and a saturated sensor."""
+"""Finds values that are no measurements, though no header says so.
+
+A gap, such as -9999, marks missing data. A ceiling, such as 65535, marks a saturated sensor.
+"""
 
 import numpy as np
 
@@ -8,10 +11,10 @@ _CEILINGS = (9999, *(2**bits - 1 for bits in range(10, 17)))
 
 
 def far_values(channel: np.ndarray) -> tuple[list[float], list[float]]:
-    """The gaps and the ceilings among `(N,)` finite values: common, and far from all others.
+    """The gaps and the ceilings among `(N,)` finite values. Both lie far from all other values.
 
-    A gap lies below the rest or beyond any measurement. So to move each to the nearer end of the
-    range never turns bright into dark.
+    A gap lies below the rest, or beyond any measurement. So moving each of them to the nearer end
+    of the range never turns bright into dark.
     """
     levels, counts = np.unique(channel.astype(np.float64), return_counts=True)
     is_gap = (levels <= _USUAL_GAP) | (levels > _HUGE)

@@ -9,12 +9,19 @@ from PIL import Image, ImageOps
 from dist_ssl.config.mask_classes import COLOUR, NO_DATA, UNLABELLED, MaskClasses, text_of
 from dist_ssl.data.decoding import npy, png, tiff, tiff_tags
 from dist_ssl.data.decoding.images import Photo
-from dist_ssl.data.decoding.limits import BadImage, OtherFormat, check_values, faults_as_bad_image
+from dist_ssl.data.decoding.limits import (
+    BadImage,
+    OtherFormat,
+    check_values,
+    faults_as_bad_image,
+    open_with_pillow,
+    without_log,
+)
 from dist_ssl.data.decoding.stored import upright
-from dist_ssl.data.decoding.tiff_pages import find_image
+from dist_ssl.data.decoding.tiff_pages import find_image, open_tiff
 
 _PILLOWS_FORMATS = ("PNG", "GIF", "BMP", "PPM", "TIFF", "WEBP", "JPEG")
-_ORIENTATION, _JPEG_IN_TIFF = 274, (6, 7)
+_JPEG_IN_TIFF = (6, 7)
 _LOSSY = (
     "has a JPEG mask, whose compression has changed the values near every edge. Save the masks as "
     "PNG or TIFF."
@@ -39,7 +46,7 @@ class Mask(NamedTuple):
                 "classes. Mend the mask, or say what each value means in data.mask_classes."
             )
         numbers = np.array(classes.numbers, np.uint8)
-        if codes.dtype == np.uint8:
+        if codes.dtype == np.uint8:  # A look-up table is quicker than a search for each pixel.
             return numbers.take(known.searchsorted(np.arange(256)), mode="clip")[codes]
         return numbers[known.searchsorted(codes)]
 
@@ -69,6 +76,7 @@ def mask_of(
 ) -> Mask:
     """`values` are `(H, W)` or `(H, W, C)` of any type, and `palette` is `(colours, 3)` uint8."""
     values = np.atleast_3d(values)
+    # An alpha channel that is opaque everywhere says nothing.
     if values.shape[2] in (2, 4) and values[..., -1].min() == values[..., -1].max() >= 255:
         values = values[..., :-1]
     if values.shape[2] == 3 and values.dtype == np.uint8:
@@ -118,9 +126,10 @@ def _decoded(content: bytes) -> _Decoded:
     if content.startswith(npy.START):
         return np.load(io.BytesIO(content), allow_pickle=False).squeeze(), None, None
     if content.startswith(tiff.STARTS):
-        return _of_tiff(content)
+        with without_log("tifffile"):
+            return _of_tiff(content)
     try:
-        image = Image.open(io.BytesIO(content), formats=_PILLOWS_FORMATS)
+        image = open_with_pillow(content, _PILLOWS_FORMATS)
     except Image.UnidentifiedImageError:
         return Photo(content).values(), None, None
     if image.format == "PNG" and image.tile[0].args in png.DEEP_CHANNELS:
@@ -140,10 +149,9 @@ def _of_pillow(image: Image.Image) -> _Decoded:
 
 
 def _of_tiff(content: bytes) -> _Decoded:
-    from tifffile import TIFF, TiffFile  # Late, as in `tiff`.
+    from tifffile import TIFF  # Late, as in `open_tiff`.
 
-    file = TiffFile(io.BytesIO(content), _multifile=False)
-    (image, *_), _, size, channels = find_image(file)
+    (image, *_), _, size, channels = find_image(open_tiff(io.BytesIO(content)))
     page = image.keyframe
     check_values(size, channels, page.dtype)
     if channels != page.samplesperpixel:
@@ -151,10 +159,10 @@ def _of_tiff(content: bytes) -> _Decoded:
     if page.compression in _JPEG_IN_TIFF:
         return None
     if page.compression not in TIFF.DECOMPRESSORS:  # LZW, if imagecodecs is not installed.
-        return _of_pillow(Image.open(io.BytesIO(content)))
+        return _of_pillow(open_with_pillow(content, ("TIFF",)))
     values = page.asarray(maxworkers=1)
     values = np.moveaxis(values, 0, -1) if page.axes == "SYX" else values
-    return upright(values, page.tags.valueof(_ORIENTATION, 1)), *_no_data_and_palette(page)
+    return upright(values, page.tags.valueof(tiff.ORIENTATION, 1)), *_no_data_and_palette(page)
 
 
 def _no_data_and_palette(page: Any) -> tuple[float | None, np.ndarray | None]:
@@ -164,8 +172,10 @@ def _no_data_and_palette(page: Any) -> tuple[float | None, np.ndarray | None]:
 
 
 def _whole_numbers(values: np.ndarray, no_data: float | None) -> np.ndarray:
-    if values.dtype in (np.uint8, np.bool_):
-        return (values != 0).view(np.uint8) if values.dtype == np.bool_ else values
+    if values.dtype == np.uint8:
+        return values
+    if values.dtype == np.bool_:
+        return (values != 0).view(np.uint8)  # Pillow stores True as 255.
     unknown = ~np.isfinite(values) | (values < 0)
     # Masks often inherit a no-data tag of 0 from their images, and there 0 is a class.
     if no_data is not None and no_data > UNLABELLED:

@@ -7,7 +7,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from dist_ssl.data.decoding.anatomy import Turn, axis_of_slices, directions_of
+from dist_ssl.data.decoding.anatomy import Reorientation, axis_of_slices, directions_of
 from dist_ssl.data.decoding.limits import (
     MOST_DECODED_BYTES,
     BadImage,
@@ -18,13 +18,15 @@ from dist_ssl.data.decoding.limits import (
 from dist_ssl.data.decoding.stored import Decoded, as_native, of_numbers
 
 ENDINGS = (".nii", ".nii.gz")
-_GZIP, _HEADER_OF_VERSION_2 = b"\x1f\x8b", 540
+_GZIP = b"\x1f\x8b"
+# A file begins with the length of its header, in either byte order.
+_START_OF_VERSION_2 = ((540).to_bytes(4, "little"), (540).to_bytes(4, "big"))
 # A longer fourth axis is time, and a shorter one holds contrasts or components.
 _MOST_CHANNELS = 16
 
 
 class Nifti:
-    """`direction` is the one in which to slice it, if that is not to be found from the header."""
+    """A volume's header. `direction` is the patient's axis to slice along, if not the usual."""
 
     def __init__(self, file: IO[bytes], direction: int | None = None) -> None:
         import nibabel  # Late, so that workers on photos start without it.
@@ -35,11 +37,7 @@ class Nifti:
             file.seek(0)
             stream: Any = gzip.GzipFile(fileobj=file) if is_packed else file
             length = stream.read(4)
-            is_second = _HEADER_OF_VERSION_2 in (
-                int.from_bytes(length, "little"),
-                int.from_bytes(length, "big"),
-            )
-            kind = nibabel.Nifti2Image if is_second else nibabel.Nifti1Image
+            kind = nibabel.Nifti2Image if length in _START_OF_VERSION_2 else nibabel.Nifti1Image
             self._image = image = kind.from_file_map(
                 {"image": nibabel.FileHolder(fileobj=stream)}, mmap=False
             )
@@ -51,7 +49,7 @@ class Nifti:
             across = axis_of_slices(affine, shape)
             if direction is not None:
                 across = directions_of(affine).index(direction)
-            self._turn = Turn.of(affine, across)
+            self._turn = Reorientation.of(affine, across)
         self.depth, height, width = (shape[axis] for axis in self._turn.axes)
         self.size, self.slices = (width, height), self.depth * self._times
         self.affine = self._turn.upright_affine(affine, shape)
@@ -63,7 +61,7 @@ class Nifti:
             raise BadImage("it is over 2 GB when decoded, which is the limit for a volume")
 
     def read_slices(self) -> Iterator[Decoded]:
-        """All of them, time after time, in the scanner's units."""
+        """All slices in the scanner's units: those of the first time, then of the next."""
         from nibabel.volumeutils import array_from_file
 
         proxy = self._image.dataobj
@@ -77,10 +75,10 @@ class Nifti:
             for plane in self._turn.upright(raw):
                 values = _in_units(np.ascontiguousarray(plane), proxy.slope, proxy.inter)
                 stored = of_numbers(values.shape[2], values.dtype)
-                yield Decoded(values, stored._replace(is_scan=not stored.plain))
+                yield Decoded(values, stored._replace(is_scan=not stored.is_photo))
 
     def file_of(self, labels: np.ndarray) -> bytes:
-        """A `.nii.gz` file on this one's voxels, from upright `(slices, H, W)` values."""
+        """A `.nii.gz` file on this volume's grid, from upright `(slices, H, W)` values."""
         volumes = np.stack(np.split(labels, self._times), axis=3)
         voxels = self._turn.stored(volumes if self._times > 1 else volumes[..., 0])
         if len(self._image.shape) == 2:

@@ -6,29 +6,21 @@ import math
 import numpy as np
 
 from dist_ssl.data.decoding.limits import MOST_CHANNELS, BadImage, check_values, faults_as_bad_image
-from dist_ssl.data.decoding.stored import as_native, of_numbers
+from dist_ssl.data.decoding.stored import Decoded, as_native, of_numbers
 
 START = b"\x93NUMPY"
-# An end of the shape holds the channels if it alone is within one of these.
+# The first or the last axis holds the channels, if it alone is within one of these lengths.
 _USUAL_CHANNELS = (4, 16, MOST_CHANNELS)
 
 
-class Array:
-    """`(H, W, C)` values that need no decoding."""
-
-    profile = None
-
-    def __init__(self, array: np.ndarray) -> None:
-        height, width, channels = array.shape
-        self._array, self.size = array, (width, height)
-        check_values(self.size, channels, array.dtype)
-        self.stored = of_numbers(channels, array.dtype)
-
-    def values(self) -> np.ndarray:
-        return as_native(self._array)
+def of_array(array: np.ndarray) -> Decoded:
+    """From `(H, W, C)` values."""
+    height, width, channels = array.shape
+    check_values((width, height), channels, array.dtype)
+    return Decoded(as_native(array), of_numbers(channels, array.dtype))
 
 
-def read(content: bytes) -> Array:
+def read(content: bytes) -> Decoded:
     file, headers = io.BytesIO(content), np.lib.format
     with faults_as_bad_image("its .npy header is damaged"):
         old = headers.read_magic(file) == (1, 0)
@@ -48,7 +40,7 @@ def read(content: bytes) -> Array:
     with faults_as_bad_image("it is truncated"):
         array = np.frombuffer(content, dtype, math.prod(shape), file.tell())
     array = array.reshape(shape, order="F" if by_columns else "C")
-    return Array(np.moveaxis(np.atleast_3d(array), axis, 2))
+    return of_array(np.moveaxis(np.atleast_3d(array), axis, 2))
 
 
 def channel_axis(shape: tuple[int, ...]) -> int | None:

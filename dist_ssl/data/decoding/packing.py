@@ -1,6 +1,7 @@
 """An image as a shard holds it: its own bytes, or a smaller image with all its bands and bits."""
 
 import io
+import math
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,10 @@ _PIXELS_FOR_MARKERS = 2**16
 
 
 def packed(content: bytes, max_side: int | None) -> tuple[str, bytes]:
-    """The extension and the bytes. Raises as Photo does, if the image cannot be decoded."""
+    """The extension and the bytes to store. Raises as Photo does if it cannot be decoded."""
     photo = Photo(content)
     kind, stored = str(photo.format), photo.stored
-    is_photo = stored.plain and not stored.maybe_alpha and stored.no_data is None
+    is_photo = stored.is_photo and not stored.maybe_alpha and stored.no_data is None
     values = None if is_photo else photo.values()
     width, height = photo.size if values is None else values.shape[1::-1]
     longest = max(width, height)
@@ -41,7 +42,7 @@ def packed(content: bytes, max_side: int | None) -> tuple[str, bytes]:
             image = image.getchannel(0)
         kind = "JPEG" if kind in _LOSSY else "PNG"
         image.save(buffer, kind, quality=95)
-    elif kind != "TIFF" and stored.plain and stored.maybe_alpha:
+    elif kind != "TIFF" and stored.is_photo and stored.maybe_alpha:
         image = Image.fromarray(_shrunk(values, (across, down), stored, kind))
         kind = "PNG"
         image.save(buffer, kind, icc_profile=photo.profile)
@@ -55,20 +56,19 @@ def encoded(photo: Photo) -> bytes:
     """A TIFF file that holds a tile or a slice without loss. PNG takes twice as long to decode."""
     buffer, stored, values = io.BytesIO(), photo.stored, photo.values()
     # A reader takes 8 bits as they are, so a narrower window or depth is applied now.
-    if stored.plain and stored.span not in (None, (0, 255)):
-        values, stored = (
-            np.atleast_3d(np.asarray(image_of(values, stored, None))),
-            stored._replace(span=(0, 255)),
-        )
+    if stored.is_photo and stored.span not in (None, (0, 255)):
+        values = np.atleast_3d(np.asarray(image_of(values, stored, None)))
+        stored = stored._replace(span=(0, 255))
     packing = {"compression": "zlib", "predictor": stored.dtype.kind != "f"}
     _write_tiff(buffer, values, stored, photo.profile, **packing)
     return buffer.getvalue()
 
 
 def _shrunk(values: np.ndarray, size: tuple[int, int], stored: Stored, kind: str) -> np.ndarray:
-    """Means over areas, which never leave the range of the values, with no data left out.
+    """Each new pixel is the mean of an area, without the pixels that have no data.
 
-    A pixel that was mostly without data, or mostly saturated, stays so.
+    Such means never leave the range of the values. An area that is mostly without data, or mostly
+    saturated, stays so.
     """
     shrunk = np.empty((size[1], size[0], stored.channels), stored.dtype)
     # What lies under clear pixels must not tint the edges.
@@ -100,7 +100,7 @@ def _markers(band: np.ndarray, known: np.ndarray) -> tuple[list[float], list[flo
     if not known.any():
         return [], []
     levels = band[known]
-    some = levels[:: -(-len(levels) // _PIXELS_FOR_MARKERS)]
+    some = levels[:: math.ceil(len(levels) / _PIXELS_FOR_MARKERS)]
     return far_values(np.append(some, np.setdiff1d([levels.min(), levels.max()], some)))
 
 
@@ -134,7 +134,7 @@ def _area_means(rows: np.ndarray, count: int) -> np.ndarray:
     # In units of 1/count of a row, so that all edges are whole numbers.
     starts = np.arange(count) * length
     means = np.zeros((count, rows.shape[1]))
-    for step in range(-(-length // count) + 1):
+    for step in range(math.ceil(length / count) + 1):
         row = starts // count + step
         covered = np.minimum((row + 1) * count, starts + length) - np.maximum(row * count, starts)
         means += rows[row.clip(max=length - 1)] * (covered.clip(0) / length)[:, None]
@@ -146,18 +146,15 @@ def _write_tiff(
 ) -> None:
     from tifffile import imwrite
 
-    is_rgb = stored.channels == 3 + stored.maybe_alpha
-    no_data = (
-        [] if stored.no_data is None else [(tiff_tags.NO_DATA, "s", 0, repr(stored.no_data), True)]
-    )
+    no_data_tag = (tiff_tags.NO_DATA, "s", 0, repr(stored.no_data), True)
     imwrite(
         file,
         values if stored.channels > 1 else values[..., 0],
-        photometric="rgb" if is_rgb else "minisblack",
+        photometric="rgb" if stored.colours == 3 else "minisblack",
         planarconfig="contig" if stored.channels > 1 else None,
         extrasamples=["unassalpha"] if stored.maybe_alpha else None,
         iccprofile=profile,
-        extratags=no_data,
+        extratags=[] if stored.no_data is None else [no_data_tag],
         description=tiff_tags.description_of(stored),
         metadata=None,
         maxworkers=1,

@@ -1,16 +1,13 @@
 """The formats that Pillow reads, as the upright RGB pixels that a viewer shows, and as values."""
 
-import io
-from collections.abc import Callable
 from functools import cache, partial
 
 import numpy as np
 from PIL import ExifTags, Image
-from PIL.TiffImagePlugin import TiffImageFile
 
-from dist_ssl.data.decoding import gif, jpeg, png, ppm, webp
+from dist_ssl.data.decoding import jpeg, png, ppm
 from dist_ssl.data.decoding.appearance import as_viewed, rgb_transform
-from dist_ssl.data.decoding.limits import BadImage, check_pixels, faults_as_bad_image
+from dist_ssl.data.decoding.limits import check_pixels, faults_as_bad_image, open_with_pillow
 from dist_ssl.data.decoding.stored import (
     UINT8,
     UINT16,
@@ -25,8 +22,6 @@ from dist_ssl.errors import missing_extra
 # Named one by one, since Pillow would hand some other formats to outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM")
 _HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"hevx", b"heim", b"heis")
-# Pillow's readers of these consult its size guard by themselves.
-_OWN_READERS: dict[str, Callable[..., Image.Image]] = {"GIF": gif.FirstFrame, "WEBP": webp.opened}
 _BYTE, _WORD = (0, 255), (0, 65535)
 _GREY, _RGB = Stored(1, UINT8, True, span=_BYTE), Stored(3, UINT8, True, span=_BYTE)
 _DEEP_MODES = {"I": np.dtype(np.int32), "F": np.dtype(np.float32)}
@@ -36,7 +31,7 @@ Box = tuple[int, int, int, int]
 
 
 class Picture:
-    """An encoded or Pillow image whose upright `size` is known.
+    """Encoded bytes or a Pillow image. Its `size` is the upright one.
 
     Raises BadImage or MemoryError. A Pillow image that is handed in keeps its size and pixels.
     """
@@ -65,7 +60,8 @@ class Picture:
         if self.format in ("JPEG", "MPO") and isinstance(source, bytes):
             self._jpeg = source
         elif self._deep_ppm is None:  # Pillow takes seconds over a deep one.
-            _load(image)
+            with faults_as_bad_image():
+                image.load()
         self._orientation = _orientation(image)
         self.size = upright_size(image.size, self._orientation)
 
@@ -89,7 +85,7 @@ class Picture:
 
     def values(self) -> np.ndarray:
         stored = self.stored
-        if stored.plain and not stored.maybe_alpha:
+        if stored.is_photo and not stored.maybe_alpha:
             return self.array()[..., : stored.channels]
         with faults_as_bad_image():
             if ppm_header := self._deep_ppm:
@@ -111,7 +107,8 @@ class Picture:
             if array is None:
                 image = image or _open(self._jpeg)
                 image.draft(None, (image.width // scale, image.height // scale))
-                _load(image)
+                with faults_as_bad_image():
+                    image.load()
             elif image is None:
                 return array
             elif self._orientation == 1:
@@ -140,33 +137,11 @@ def _with_profile(
 
 
 def _open(content: bytes) -> Image.Image:
-    """As `Image.open`, but without its size guard, which is the calling program's to set."""
-    formats: tuple[str, ...] = _FORMATS
-    if content[4:8] == b"ftyp" and any(brand in content[8:32] for brand in _HEIC_BRANDS):
+    is_heic = content[4:8] == b"ftyp" and any(brand in content[8:32] for brand in _HEIC_BRANDS)
+    if is_heic:
         _register_heic()
-        formats = ("HEIF",)
-    Image.preinit()
-    for name in formats:
-        if name not in Image.OPEN:
-            Image.init()
-        factory, accepts = Image.OPEN[name]
-        with faults_as_bad_image("it is not an image"):
-            # Text in place of True says why this build of Pillow cannot read the format.
-            if accepts and (verdict := accepts(content[:16])) and not isinstance(verdict, str):
-                return _OWN_READERS.get(name, factory)(io.BytesIO(content), "")
-    raise BadImage("it is not an image" if content else "it is empty")
-
-
-def _load(image: Image.Image) -> None:
-    with faults_as_bad_image():
-        # A TIFF consults Pillow's size guard again, unless it is given its memory.
-        if isinstance(image, TiffImageFile) and image.tile and not image.filename:
-            stored_size = (
-                image.tag_v2[ExifTags.Base.ImageWidth],
-                image.tag_v2[ExifTags.Base.ImageLength],
-            )
-            image.im = Image.new(image.mode, stored_size).im
-        image.load()
+    with faults_as_bad_image("it is not an image" if content else "it is empty"):
+        return open_with_pillow(content, ("HEIF",) if is_heic else _FORMATS)
 
 
 @cache

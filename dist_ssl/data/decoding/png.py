@@ -1,11 +1,15 @@
-"""16-bit colour PNG at full depth. Pillow keeps one byte of each value, but lets us say which."""
+"""16-bit colour PNG at full depth.
+
+Pillow keeps only one byte of each value. So the file is decoded twice, once for each byte. The
+libraries that do it in one call would need torch in each worker, or an extra.
+"""
 
 from collections.abc import Callable
 
 import numpy as np
 from PIL import Image
 
-# By the way that a file holds its pixels.
+# The channels, by Pillow's name for the way that the file holds its pixels.
 DEEP_CHANNELS = {"LA;16B": 2, "RGB;16B": 3, "RGBA;16B": 4}
 
 

@@ -13,7 +13,7 @@ class Header(NamedTuple):
 
 
 def deep_header(image: Any) -> Header | None:
-    """Of a deep file, given a Pillow image that is not loaded yet."""
+    """None for a file of 8 bits. `image` is a Pillow image that has not been loaded yet."""
     _, _, offset, arguments = image.tile[0]
     most = arguments[-1] if isinstance(arguments, tuple) else 0
     return Header(offset, most or 65535) if image.mode == "I" or most > 255 else None

@@ -19,20 +19,21 @@ from dist_ssl.data.decoding.limits import (
     without_log,
 )
 from dist_ssl.data.decoding.pictures import Box
-from dist_ssl.data.decoding.recent import Recent
 from dist_ssl.data.decoding.stored import UPRIGHT, Decoded, of_numbers, upright, upright_size
-from dist_ssl.data.decoding.tiff_meaning import YCBCR, Meaning
 from dist_ssl.data.decoding.tiff_pages import (
     find_levels,
     find_mask,
     find_series,
     is_one_page,
+    open_tiff,
     slice_axes,
 )
+from dist_ssl.data.decoding.tiff_values import YCBCR, ValueMap
 from dist_ssl.data.decoding.tiff_windows import Windows
+from dist_ssl.storage.memory_cache import LruCache
 from dist_ssl.storage.ranges import Ranges
 
-# For each segment: its offset and length in our arrays, and as tifffile's Python numbers.
+# A scene's memory. Each segment's offset and length are in our arrays and in tifffile's lists.
 _BYTES_OF_A_SEGMENT, _BYTES_OF_A_HEADER = 96, 2**16
 
 
@@ -42,18 +43,16 @@ class NoWindows(BadImage):
 
 @contextmanager
 def opened_tiff(file: Ranges) -> Iterator[Any]:
-    from tifffile import TiffFile  # Late, as in `tiff`.
-
     with (
         without_log("tifffile"),
         faults_as_bad_image("its TIFF header is damaged"),
         file.open() as stream,
     ):
-        yield TiffFile(stream, name="scene", size=file.size, _multifile=False)
+        yield open_tiff(stream, name="scene", size=file.size)
 
 
 def is_one_small_page(file: Ranges) -> bool:
-    """Most TIFF files are, and this is the quick way to see it."""
+    """A quick test for the usual TIFF file, which is neither a scene nor a stack."""
     with opened_tiff(file) as opened:
         page = opened.pages.first
         # tifffile stores three or four slices as the colours of one page.
@@ -66,7 +65,7 @@ def is_one_small_page(file: Ranges) -> bool:
 class Scene:
     """Raises OtherFormat if the file has no such `level`. Level 0 is the full size."""
 
-    def __init__(self, file: Ranges, level: int, decoded: Recent[np.ndarray]) -> None:
+    def __init__(self, file: Ranges, level: int, decoded: LruCache[np.ndarray]) -> None:
         with opened_tiff(file) as opened:
             parts, axes, shape = find_series(opened)
             first = parts[0].keyframe
@@ -102,14 +101,14 @@ class Scene:
         return self.as_image(self.numbers(number, box), box)
 
     def as_image(self, numbers: np.ndarray, box: Box) -> Decoded:
-        """From the `numbers` of that box, which may be overwritten."""
+        """Turn the `numbers` of a box into values. They may be overwritten."""
         stored, mask = self.stored, None
-        if self.mask and self._meaning.uses_mask:
+        if self.mask and self._value_map.uses_mask:
             mask = self.numbers(0, box, self.mask)[..., 0]
-        values = self._meaning.values(numbers, mask)
-        if self._meaning.has_palette:
+        values = self._value_map.values(numbers, mask)
+        if self._value_map.has_palette:
             return Decoded((values >> 8).astype(np.uint8), of_numbers(3, np.dtype(np.uint8)))
-        return Decoded(values, stored, self._profile if stored.plain else None)
+        return Decoded(values, stored, self._profile if stored.is_photo else None)
 
     def numbers(self, number: int, box: Box, windows: Windows | None = None) -> np.ndarray:
         """`(H, W, C)` upright, and otherwise as the file holds them."""
@@ -130,14 +129,14 @@ class Scene:
         return (top, left, bottom, right) if is_swapped else (left, top, right, bottom)
 
     def _read_tags(self, first: Any) -> None:
-        """Those of the full size speak for every level."""
+        """The tags of the full-size page hold for every level."""
         channels = self.windows.channels
         check_values((1, 1), channels, first.dtype)
-        self._meaning = Meaning(first, channels, is_first=True, has_mask=self.mask is not None)
+        self._value_map = ValueMap(first, channels, is_first=True, has_mask=self.mask is not None)
         is_decoded_to_rgb = first.photometric == YCBCR and first.compression != 1
-        if not (self._meaning.holds_levels or is_decoded_to_rgb):
+        if not (self._value_map.holds_levels or is_decoded_to_rgb):
             raise NoWindows("its colours are not grey, RGB or a palette")
-        self.stored, self.is_slide = self._meaning.stored, first.is_svs
+        self.stored, self.is_slide = self._value_map.stored, first.is_svs
         # Slide viewers and the models of that field leave a scanner's profile out.
         self._profile = None if self.is_slide else first.tags.valueof(tiff.PROFILE)
         self.map_place = None
@@ -146,7 +145,7 @@ class Scene:
             self.map_place = place.resampled((full_width / width, full_height / height))
 
 
-def _windows_of_mask(file: Ranges, page: Any, decoded: Recent[np.ndarray]) -> Windows | None:
+def _windows_of_mask(file: Ranges, page: Any, decoded: LruCache[np.ndarray]) -> Windows | None:
     if page is None:
         return None
     offsets, lengths = _segments_of([page], 1)
@@ -154,7 +153,7 @@ def _windows_of_mask(file: Ranges, page: Any, decoded: Recent[np.ndarray]) -> Wi
 
 
 def _arranged_planes(axes: str, shape: tuple[int, ...], page: Any) -> tuple[np.ndarray, int]:
-    """The planes' numbers as `(slices, planes of a slice)`, and the slices to one time or place."""
+    """The planes' numbers as `(slices, planes of a slice)`, and the depth of one stack."""
     of_a_plane = page.shape[page.axes.index("Y") :]
     stacked = slice_axes(axes, shape)
     places = [place for place, axis in enumerate(axes) if shape[place] > 1 or axis in "YX"]

@@ -1,12 +1,12 @@
-"""What a file holds, and what the reader of each format gives."""
+"""The description of an image's values, and the interface of each format's reader."""
 
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from PIL import Image
 
-# By the orientation tag of EXIF and TIFF: the turn for Pillow, and the same for an array as
-# whether its axes swap, and then the steps down and across.
+# For each orientation tag of EXIF and TIFF, what makes the image upright. The first item is for
+# Pillow. The rest is for an array: whether to swap its axes, and the steps down and across.
 UPRIGHT = {
     2: (Image.Transpose.FLIP_LEFT_RIGHT, False, 1, -1),
     3: (Image.Transpose.ROTATE_180, False, -1, -1),
@@ -22,18 +22,25 @@ Span = tuple[float, float]
 
 
 class Stored(NamedTuple):
+    """What a file's header says of its values."""
+
     channels: int
     dtype: np.dtype
-    # Whether its 8-bit RGB pixels show all of it, with `maybe_alpha` taken for transparency.
-    plain: bool
-    # The value that marks a missing measurement, as floats that are not finite always do.
+    # Whether 8-bit RGB loses nothing of it, if `maybe_alpha` is taken for transparency.
+    is_photo: bool
+    # The value that marks a missing measurement. NaN and infinity always do.
     no_data: float | None = None
     # Whether the last channel may be transparency. Files do not say so reliably: see `bands`.
     maybe_alpha: bool = False
-    # By its header's depth or window. None for measurements, which have units of their own.
+    # Black and white, by the bit depth or the window. None for measurements, which have units.
     span: Span | None = None
     # From a medical scanner: whether it holds integers or floats says nothing of its scale.
     is_scan: bool = False
+
+    @property
+    def colours(self) -> int:
+        """The channels without the one that may be transparency."""
+        return self.channels - 1 if self.maybe_alpha else self.channels
 
 
 class Levels(NamedTuple):
@@ -65,7 +72,7 @@ class ImageFile(Protocol):
 
 
 class Decoded:
-    """A tile or a slice: values that have been cut from a file."""
+    """An image whose `(H, W, C)` values are in memory, such as a tile, a slice or an array."""
 
     def __init__(self, values: np.ndarray, stored: Stored, profile: bytes | None = None) -> None:
         self._values, self.stored, self.profile = values, stored, profile
@@ -86,12 +93,12 @@ def of_numbers(channels: int, dtype: np.dtype, no_data: float | None = None) -> 
 
 
 def span_of(dtype: np.dtype, bits: int) -> Span | None:
-    """Only unsigned values of up to 16 bits are levels of a picture."""
+    """Black and white by the bit depth. Only unsigned values of up to 16 bits have those."""
     return (0, 2**bits - 1) if dtype.kind in "ub" and bits <= 16 else None
 
 
 def rescaled(values: np.ndarray, span: Span, to: Span) -> np.ndarray:
-    """As float32. Nothing is clipped."""
+    """Map the values linearly from `span` to `to`, as float32. Nothing is clipped."""
     gain = (to[1] - to[0]) / (span[1] - span[0])
     return (values.astype(np.float32) - np.float32(span[0])) * np.float32(gain) + np.float32(to[0])
 

@@ -10,8 +10,8 @@ from dist_ssl.data.decoding.appearance import image_of
 from dist_ssl.data.decoding.limits import BadImage, check_values, faults_as_bad_image, without_log
 from dist_ssl.data.decoding.pictures import Box, Picture
 from dist_ssl.data.decoding.stored import UINT8, Stored, upright, upright_size
-from dist_ssl.data.decoding.tiff_meaning import GREY, RGB, Meaning
-from dist_ssl.data.decoding.tiff_pages import find_image, find_mask
+from dist_ssl.data.decoding.tiff_pages import find_image, find_mask, open_tiff
+from dist_ssl.data.decoding.tiff_values import GREY, RGB, ValueMap
 from dist_ssl.errors import missing_extra
 
 ENDINGS = (".tif", ".tiff", ".btf", ".tf8", ".svs")
@@ -23,7 +23,7 @@ _NONE_OR_DEFLATE = (1, 8)
 
 
 class Tiff:
-    """Each library opens the file only when it is asked, since that outlasts a tile's decoding."""
+    """Each library opens the file only if it is needed: that takes longer than decoding a tile."""
 
     def __init__(self, content: bytes, former: bool = False) -> None:
         self._content, self._former = content, former
@@ -35,7 +35,7 @@ class Tiff:
     def size(self) -> tuple[int, int]:
         with suppress(BadImage):
             bands = self._bands if self._former else self._opened()
-            if bands and (bands.is_as_viewed or not (self._former or bands.stored.plain)):
+            if bands and (bands.is_as_viewed or not (self._former or bands.stored.is_photo)):
                 return bands.size
         with suppress(BadImage):
             return self._viewed().size
@@ -46,7 +46,7 @@ class Tiff:
         if self._stored is None:
             bands = self._opened()
             stored = bands.stored
-            if stored.plain and not bands.is_as_viewed:
+            if stored.is_photo and not bands.is_as_viewed:
                 try:
                     viewed = self._viewed().stored
                     # Pillow knows what palettes and inks come to.
@@ -55,17 +55,17 @@ class Tiff:
                             channels=viewed.channels, dtype=UINT8, span=viewed.span
                         )
                 except BadImage:
-                    stored = stored._replace(plain=False)
+                    stored = stored._replace(is_photo=False)
             self._stored = stored
         return self._stored
 
     @property
     def profile(self) -> bytes | None:
-        return self._viewed().profile if self.stored.plain else None
+        return self._viewed().profile if self.stored.is_photo else None
 
     def values(self) -> np.ndarray:
         stored = self.stored
-        if stored.plain and not stored.maybe_alpha:
+        if stored.is_photo and not stored.maybe_alpha:
             return self.array(1.0, None)[..., : stored.channels]
         return self._opened().values()
 
@@ -103,11 +103,10 @@ class Tiff:
 
 
 class _Bands:
-    def __init__(self, content: bytes, former: bool) -> None:
-        from tifffile import TiffFile  # Late, so that workers on photos start without it.
+    """The file as tifffile reads it."""
 
-        # OME metadata can name other files, which are not ours to open.
-        file = TiffFile(io.BytesIO(content), _multifile=False)
+    def __init__(self, content: bytes, former: bool) -> None:
+        file = open_tiff(io.BytesIO(content))
         self._parts, self._axes, size, channels = find_image(file)
         self._page = page = self._parts[0].keyframe
         self._length = len(content)
@@ -119,23 +118,23 @@ class _Bands:
         self.size = upright_size(size, self._orientation)
 
         mask = None if former else find_mask(file, page)
-        self._meaning = meaning = Meaning(
+        self._value_map = value_map = ValueMap(
             page,
             channels,
             is_first=page is file.pages.first,
             has_mask=mask is not None,
             former=former,
         )
-        self._mask = mask if meaning.uses_mask else None
-        self.stored, self.holds_levels = meaning.stored, meaning.holds_levels
+        self._mask = mask if value_map.uses_mask else None
+        self.stored, self.holds_levels = value_map.stored, value_map.holds_levels
         self.suits_pillow = (
-            self.stored.plain
+            self.stored.is_photo
             and page.compression in _PILLOWS_COMPRESSIONS
-            and not meaning.has_display_table
+            and not value_map.has_display_table
         )
         # Then Pillow would give the same pixels, and need not open the file too.
         self.is_as_viewed = (
-            self.stored.plain
+            self.stored.is_photo
             and not self.stored.maybe_alpha
             and page.photometric in (GREY, RGB)
             and page.bitspersample == 8
@@ -150,7 +149,7 @@ class _Bands:
     def values(self) -> np.ndarray:
         with without_log("tifffile"), faults_as_bad_image(), naming_the_extra():
             mask = None if self._mask is None else self._mask.asarray(maxworkers=1)
-            return upright(self._meaning.values(self._decoded(), mask), self._orientation)
+            return upright(self._value_map.values(self._decoded(), mask), self._orientation)
 
     def _decoded(self) -> np.ndarray:
         """`(H, W, C)` as the file holds them."""
@@ -170,6 +169,7 @@ class _Bands:
 
 @contextmanager
 def naming_the_extra() -> Iterator[None]:
+    """Turn tifffile's error for a missing codec into one that names the extra to install."""
     try:
         yield
     except Exception as error:

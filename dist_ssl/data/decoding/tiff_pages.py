@@ -1,7 +1,7 @@
 """Which pages of a TIFF file make up its image, and which of their axes are channels."""
 
 import math
-from typing import Any
+from typing import IO, Any
 
 from dist_ssl.data.decoding.limits import MOST_CHANNELS, BadImage
 from dist_ssl.data.decoding.npy import channel_axis
@@ -14,8 +14,15 @@ _CHANNEL_AXES, _UNNAMED_AXES = "CSE", "IQ"
 _MOST_PAGES = 16 * MOST_CHANNELS
 
 
+def open_tiff(stream: IO[bytes], **options: Any) -> Any:
+    from tifffile import TiffFile  # Late, so that workers on photos start without it.
+
+    # OME metadata can name other files, which are not ours to open.
+    return TiffFile(stream, _multifile=False, **options)
+
+
 def find_image(file: Any) -> tuple[list[Any], str, tuple[int, int], int]:
-    """tifffile's pages or series, the axes of their stacked arrays, the size, the channels."""
+    """The image's pages or series, the axes of their stacked arrays, its size and its channels."""
     first = file.pages.first
     # Working out the series takes as long as decoding a tile.
     if is_one_page(file):

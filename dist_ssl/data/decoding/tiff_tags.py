@@ -50,7 +50,7 @@ def calibration(page: Any, channels: int) -> np.ndarray | None:
 
 
 def span(page: Any) -> Span | None:
-    """The bands of a map hold measurements, whose depth says nothing of their scale."""
+    """Black and white by the bit depth. None for a GeoTIFF, whose bands are measurements."""
     if page.is_geotiff or not isinstance(bits := page.bitspersample, int):
         return None
     if page.is_ome and (significant := re.search(r'SignificantBits="(\d\d?)"', page.description)):
@@ -59,15 +59,15 @@ def span(page: Any) -> Span | None:
 
 
 def description_of(stored: Stored) -> str:
-    """For a shrunk copy: what its source said, and TIFF has no tags for."""
+    """For a copy that `pack` writes: what the source's header said that TIFF has no tag for."""
     return json.dumps({_OURS: {"span": stored.span, "is_scan": stored.is_scan}})
 
 
 def as_described(stored: Stored, page: Any) -> Stored:
+    """Add what `description_of` has written, if anything."""
     if page.description.startswith(f'{{"{_OURS}"'):
         with suppress(ValueError, LookupError, TypeError):
             said = json.loads(page.description)[_OURS]
-            return stored._replace(
-                span=said["span"] and tuple(said["span"]), is_scan=said["is_scan"]
-            )
+            span = tuple(said["span"]) if said["span"] else None
+            return stored._replace(span=span, is_scan=said["is_scan"])
     return stored

@@ -3,6 +3,7 @@
 TIFF's word for a stored tile or strip is a segment.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,16 @@ import numpy as np
 from dist_ssl.data.decoding import tiff_tags
 from dist_ssl.data.decoding.limits import MOST_BYTES, BadImage
 from dist_ssl.data.decoding.pictures import Box
-from dist_ssl.data.decoding.recent import Recent
+from dist_ssl.storage.memory_cache import LruCache
 from dist_ssl.storage.ranges import Ranges
+
+# A row of tiles in a striped scene of 100,000 px fits.
+_BYTES_OF_SEGMENTS = 2**27
+
+
+def segment_cache() -> LruCache[np.ndarray]:
+    """For the segments that were decoded last, which neighbouring tiles will need."""
+    return LruCache(_BYTES_OF_SEGMENTS, lambda array: array.nbytes)
 
 
 class Windows:
@@ -26,14 +35,14 @@ class Windows:
         page: Any,
         offsets: np.ndarray,
         lengths: np.ndarray,
-        decoded: Recent[np.ndarray],
+        decoded: LruCache[np.ndarray],
     ) -> None:
         self._file, self.page, self._decoded = file, page, decoded
         self.size = width, height = page.imagewidth, page.imagelength
         strip = (width, min(page.rowsperstrip, height))
         self.segment = (page.tilewidth, page.tilelength) if page.is_tiled else strip
         self._samples = page.shaped[-1]
-        grid = (-(-height // self.segment[1]), -(-width // self.segment[0]))
+        grid = (math.ceil(height / self.segment[1]), math.ceil(width / self.segment[0]))
         # (slices, planes, rows, columns). A segment that was never written has the length 0.
         shape = (*offsets.shape[:2], *grid)
         self.offsets, self.lengths = offsets.reshape(shape), lengths.reshape(shape)
@@ -90,8 +99,8 @@ class Windows:
         found = {
             (plane, row, column): self._decoded.get((name, (plane, row, column)))
             for plane in range(len(offsets))
-            for row in range(top // down, -(-bottom // down))
-            for column in range(left // across, -(-right // across))
+            for row in range(top // down, math.ceil(bottom / down))
+            for column in range(left // across, math.ceil(right / across))
         }
         missing = [place for place in found if found[place] is None and lengths[place]]
         if not missing:
@@ -116,7 +125,7 @@ class Windows:
         """With no compression, only the box's own part of each row need be read."""
         left, top, right, bottom = box
         (across, down), pixel = self.segment, self._samples * self.page.dtype.itemsize
-        columns = np.arange(left // across, -(-right // across))
+        columns = np.arange(left // across, math.ceil(right / across))
         firsts = np.maximum(left - columns * across, 0)
         widths = np.minimum(right - columns * across, across) - firsts
         rows, within = np.divmod(np.arange(top, bottom), down)
@@ -127,9 +136,7 @@ class Windows:
         is_written = self.lengths[segments] > 0
         parts = self._file.read(starts[is_written], lengths[is_written])
         if not is_written.all():
-            fill = memoryview(
-                np.full(across * self._samples, self._fill, self._file_type).tobytes()
-            )
+            fill = np.full(across * self._samples, self._fill, self._file_type).view(np.uint8).data
             read, places = iter(parts), zip(is_written.flat, lengths.flat, strict=True)
             parts = [next(read) if written else fill[:length] for written, length in places]
         height = bottom - top

@@ -6,7 +6,7 @@ from dist_ssl.config.schema import Data
 from dist_ssl.data.catalogue.dataset import Dataset
 from dist_ssl.data.catalogue.selection import ALL, Selection, some
 from dist_ssl.data.catalogue.shard_store import ShardStore
-from dist_ssl.data.catalogue.tars import Table
+from dist_ssl.data.catalogue.tars import ShardIndex
 from dist_ssl.data.loading.labels import has_field
 from dist_ssl.data.loading.own_data import OwnData
 from dist_ssl.data.loading.sampling import first_shard, spread_shards
@@ -17,9 +17,9 @@ def check_members(sets: Sequence[Dataset], settings: Data, origin: str) -> None:
     unused = set(Selection.of(settings, groups=False).members) - set(ALL)
     for dataset in sets:
         unused -= {name for folder in dataset.folders.values() for name in folder.members}
-        tables = some_tables(dataset, settings)
-        while unused and (table := next(tables, None)) is not None:
-            unused -= set(table.members)
+        indexes = some_indexes(dataset, settings)
+        while unused and (index := next(indexes, None)) is not None:
+            unused -= set(index.members)
     if unused:
         raise UserError(
             f"data.member names {some(sorted(unused))}, and {origin} has no such image: it would "
@@ -30,7 +30,7 @@ def check_members(sets: Sequence[Dataset], settings: Data, origin: str) -> None:
 def check_groups(dataset: Dataset, settings: Data) -> None:
     if any(folder.has_pairs for folder in dataset.folders.values()):
         return
-    if not any(len(table) < len(table.spans) for table in some_tables(dataset, settings)):
+    if not any(len(index) < len(index.spans) for index in some_indexes(dataset, settings)):
         raise UserError(
             "data.pairs is true, and no sample has two images to pair. A group is a sub-folder, "
             "the rows of one label, or the images of one key in a tar. Tiles and slices pair with "
@@ -47,7 +47,7 @@ def check_field(sets: Sequence[Dataset], settings: Data, label_field: str, setti
         )
 
 
-def some_tables(dataset: Dataset, settings: Data) -> Iterator[Table]:
+def some_indexes(dataset: Dataset, settings: Data) -> Iterator[ShardIndex]:
     """Of a few shards from all over the data. Each is fetched only when it is asked for."""
     if isinstance(dataset, OwnData) or not len(first := first_shard(dataset)):
         return
@@ -55,5 +55,5 @@ def some_tables(dataset: Dataset, settings: Data) -> Iterator[Table]:
     for number in dict.fromkeys([*first, last, *spread_shards(dataset, 0)]):
         shard = dataset.shards[number]
         if shard.count and not shard.skipped and shard.url not in dataset.folders:
-            with store.reading(shard) as (_, table):
-                yield table
+            with store.reading(shard) as (_, index):
+                yield index

@@ -19,7 +19,7 @@ from dist_ssl.data.loading.own_data import OwnData
 from dist_ssl.data.loading.reading import Metadata, Reader, name_of
 from dist_ssl.data.loading.ring import Ring, image_bytes, view_shapes, views_in
 from dist_ssl.data.loading.stored_features import NO_STORES, Stores
-from dist_ssl.data.loading.tokens import Drawn, draw_captions
+from dist_ssl.data.loading.tokens import DrawnCaptions, draw_captions
 from dist_ssl.data.views.geometry import Cutter
 from dist_ssl.distributed.processes.workers import Workers
 from dist_ssl.errors import Failure, UserError
@@ -66,7 +66,7 @@ class Batch:
     metadata: list[Metadata] = field(default_factory=list)
     faults: dict[int, str] = field(default_factory=dict)  # by sample index
     stand_ins: dict[int, int] = field(default_factory=dict)  # sample indices, by place
-    captions: Drawn | None = None
+    captions: DrawnCaptions | None = None
     # (N, D) each, from `plan.stores`.
     stored: np.ndarray | None = None
     stored_captions: np.ndarray | None = None
@@ -138,7 +138,7 @@ class _Filler:
     ring: Ring
     tokenizer: Tokenizer | None
 
-    def __call__(self, block: _Block) -> tuple[list[Metadata], Drawn | None]:
+    def __call__(self, block: _Block) -> tuple[list[Metadata], DrawnCaptions | None]:
         views = views_in(self.ring.bytes_of(block.slot), block.shapes)
         dtype = self.reader.cutter.pixels.dtype
         pairs = zip(views, block.rows, strict=False)
@@ -238,14 +238,14 @@ class Loader:
                     sent.append((batch, slot))
                     yield self._block(plan, slot, part, plan.indices[part])
 
-        drawn: list[Drawn] = []
+        drawn: list[DrawnCaptions] = []
         for metadata, captions in self._workers.map(blocks()):
             batch, slot = sent.popleft()
             batch.metadata += metadata
             drawn += [captions] if captions else []
             if len(batch.metadata) == len(batch.plan.indices):
                 if drawn:
-                    batch.captions = Drawn(*map(np.concatenate, zip(*drawn, strict=True)))
+                    batch.captions = DrawnCaptions(*map(np.concatenate, zip(*drawn, strict=True)))
                     drawn.clear()
                 self._mark_unstored(batch, batch.plan.indices, batch.metadata)
                 self._replace_bad(batch, slot)

@@ -5,7 +5,7 @@ from itertools import islice
 
 from dist_ssl.config.schema import Data
 from dist_ssl.data.catalogue.dataset import Dataset
-from dist_ssl.data.loading.inputs import some_tables
+from dist_ssl.data.loading.inputs import some_indexes
 from dist_ssl.data.loading.own_data import OwnData
 from dist_ssl.errors import UserError
 
@@ -29,4 +29,4 @@ def has_masks(dataset: Dataset, settings: Data) -> bool:
         return dataset.has_masks()
     if any(folder.masks is not None for folder in dataset.folders.values()):
         return True
-    return any(table.has_masks for table in islice(some_tables(dataset, settings), 2))
+    return any(index.has_masks for index in islice(some_indexes(dataset, settings), 2))

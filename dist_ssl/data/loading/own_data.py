@@ -128,7 +128,7 @@ def _probe(items: Any, sample: OwnSample, *, captions: bool, masks: bool) -> lis
     try:
         image, label = get_item(items, sample, int(mix(sample.number)[0]))
         photo = open_given(image, sample.name, former=True)  # Stored runs hold this digest.
-        pixels = photo.array() if photo.stored.plain else photo.values()
+        pixels = photo.array() if photo.stored.is_photo else photo.values()
     except BadImage:
         return []
     except MemoryError:

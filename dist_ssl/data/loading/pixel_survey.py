@@ -8,6 +8,7 @@ import numpy as np
 
 from dist_ssl.config.pixel_format import KINDS, PHOTOS, PixelFormat, Range, kind_of
 from dist_ssl.config.schema import Config, Data
+from dist_ssl.console import counted
 from dist_ssl.data.catalogue.dataset import Dataset
 from dist_ssl.data.decoding.bands import is_transparency
 from dist_ssl.data.decoding.images import OtherFormat, Photo
@@ -71,7 +72,7 @@ def _example_of_photos(dataset: Dataset, order: Order, config: Config) -> str | 
 
     def is_photo(photo: Photo, _: int) -> bool:
         stored = photo.stored
-        return stored.plain and bool(
+        return stored.is_photo and bool(
             not stored.maybe_alpha or is_transparency(photo.values(), photo.format)
         )
 
@@ -141,8 +142,8 @@ def _as_stored(images: list[_Image], data: Data, is_set: bool) -> PixelFormat:
             raise UserError(f"{image.name} {error}") from None
     if pixels.bands and max(pixels.bands) >= channels:
         raise UserError(
-            f"data.bands: {pixels.example} has {channels} channel(s), numbered from 0, and so no "
-            f"{max(pixels.bands)}."
+            f"data.bands: {pixels.example} has {counted(channels, 'channel')}, numbered from 0, "
+            f"and so no {max(pixels.bands)}."
         )
     return pixels
 
@@ -210,8 +211,8 @@ def _is_colour(sample: np.ndarray, config: Config) -> bool:
     wish, channels = config.views.colour, sample.shape[1]
     if wish is True and channels != 3:
         raise UserError(
-            f"views.colour is true, and the images have {channels} channel(s). Set it to auto, or "
-            "choose red, green and blue with data.bands."
+            f"views.colour is true, and the images have {counted(channels, 'channel')}. Set it to "
+            "auto, or choose red, green and blue with data.bands."
         )
     if wish == "auto":
         return channels == 3 and levels.could_be_colour(levels.value_ranges(sample))
@@ -227,8 +228,8 @@ def _with_ranges(pixels: PixelFormat, sample: np.ndarray, config: Config) -> Pix
     ranges = setting if isinstance(setting, list) else [setting] * channels
     if len(ranges) != channels:
         raise UserError(
-            f"data.value_range has {len(ranges)} pair(s), and the images have {channels} "
-            "channel(s). Give one [low, high] for all, or one for each."
+            f"data.value_range has {counted(len(ranges), 'pair')}, and the images have "
+            f"{counted(channels, 'channel')}. Give one [low, high] for all, or one for each."
         )
     gaps = config.data.no_data or levels.outside(pixels.no_data, ranges)
     return replace(pixels, ranges=tuple(ranges), no_data=tuple(gaps), ceilings=())

@@ -34,7 +34,7 @@ def check_cache(dataset: Dataset, store: ShardStore, lanes: int) -> str | None:
         shard.unpacked_size or shard.size or int(per_sample * (shard.count or 0))
         for shard in cached
     ]
-    # Even one shard needs room for its compressed form and its table while it arrives.
+    # Even one shard needs room for its compressed form and its index while it arrives.
     need = max(min(2 * lanes * max(sizes), sum(sizes)), 3 * max(sizes))
     if need > (limit := store.cache.limit()):
         raise store.cache.too_small(need)

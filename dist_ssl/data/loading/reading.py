@@ -24,7 +24,7 @@ from dist_ssl.data.decoding.images import BadImage, OtherFormat, Photo, no_memor
 from dist_ssl.data.decoding.masks import Mask, read_mask
 from dist_ssl.data.decoding.stored import Levels
 from dist_ssl.data.loading.own_data import OwnSample, get_item, own_mask, plain_label
-from dist_ssl.data.views.geometry import CentreCrop, Cutter, NoViews, RandomCrops, Source
+from dist_ssl.data.views.geometry import CentreCrop, Cutter, NoViews, RandomCrops
 from dist_ssl.data.views.masks import MaskCutter
 from dist_ssl.data.views.user_code import kept_generators
 from dist_ssl.errors import UserError
@@ -59,7 +59,7 @@ class Metadata(NamedTuple):
 
 
 # An image's description, a way to open it that takes `Photo`'s `former`, and one to open its mask.
-_Image = tuple[Metadata, Callable[[bool], Source], Callable[[], Mask | None]]
+_Image = tuple[Metadata, Callable[[bool], Photo], Callable[[], Mask | None]]
 # Takes a sample's place in the block, and its image or its pair of them.
 _Cut = Callable[[int, list[_Image]], None]
 
@@ -163,10 +163,10 @@ class Reader:
         groups = list(by_shard.values())
         first = os.getpid() % max(1, len(groups))
         for group in groups[first:] + groups[:first]:
-            with self.store.reading(group[0][1].shard) as (descriptor, table):
+            with self.store.reading(group[0][1].shard) as (descriptor, index):
                 for place, sample in group:
-                    rows = pick(table.rows(sample.row), draws[place])
-                    cut(place, [self._member(sample, row, descriptor, table) for row in rows])
+                    rows = pick(index.rows(sample.row), draws[place])
+                    cut(place, [self._member(sample, row, descriptor, index) for row in rows])
 
     def _read_pieces(self, pieces: dict[int, list[Piece]], cut: _Cut) -> None:
         """Those on a server are asked for together, since each mostly waits."""
@@ -192,15 +192,17 @@ class Reader:
             while waiting:
                 cut(*waiting.popleft())
 
-    def _member(self, sample: TarSample, row: int, descriptor: int, table: tars.Table) -> _Image:
-        meta = self._about(sample, row, descriptor, table)
+    def _member(
+        self, sample: TarSample, row: int, descriptor: int, index: tars.ShardIndex
+    ) -> _Image:
+        meta = self._about(sample, row, descriptor, index)
         if self.captions:
             text_field = sample.shard.selection.text_field
-            meta = meta._replace(captions=table.read_captions(descriptor, row, text_field))
+            meta = meta._replace(captions=index.read_captions(descriptor, row, text_field))
 
         def open_image(former: bool) -> Photo:
-            photo = Photo(table.read_image(descriptor, row), former)
-            photo.shared_levels = lambda _: _packed_levels(table.read(descriptor, row, tars.JSON))
+            photo = Photo(index.read_image(descriptor, row), former)
+            photo.shared_levels = lambda _: _packed_levels(index.read(descriptor, row, tars.JSON))
             if (tile := self.store.settings.tile) and max(photo.size) > tile:
                 raise OtherFormat(
                     f"is larger than data.tile ({tile}), and images in shards are not cut. Give "
@@ -208,15 +210,17 @@ class Reader:
                 )
             return photo
 
-        return meta, open_image, lambda: _mask(table.read_mask(descriptor, row))
+        return meta, open_image, lambda: _mask(index.read_mask(descriptor, row))
 
-    def _about(self, sample: TarSample, row: int, descriptor: int, table: tars.Table) -> Metadata:
-        meta = Metadata(table.keys[row])
+    def _about(
+        self, sample: TarSample, row: int, descriptor: int, index: tars.ShardIndex
+    ) -> Metadata:
+        meta = Metadata(index.keys[row])
         if not self.describe:
             return meta
         try:
-            fields = json.loads(table.read(descriptor, row, tars.JSON) or "{}")
-            label = (table.read(descriptor, row, tars.LABEL) or b"").decode("utf-8-sig")
+            fields = json.loads(index.read(descriptor, row, tars.JSON) or "{}")
+            label = (index.read(descriptor, row, tars.LABEL) or b"").decode("utf-8-sig")
         except (ValueError, BadImage) as error:
             return meta._replace(
                 fault=f"{name_of(sample, meta)}: its label or JSON is bad ({error})"

@@ -51,13 +51,13 @@ def draw_parameters(
     blur = views.blur[view] if view < 2 else sum(views.blur) / 2
     parameters = np.empty((len(seeds), parameter_count(pixels)))
     parameters[:, :HUE] = np.take_along_axis(blends, order[:, :, None], axis=1).reshape(-1, HUE)
-    parameters[:, HUE] = jittered[:, 0] * views.jitter[3] * (2 * draws[:, 7] - 1)
+    parameters[:, HUE] = np.where(jittered[:, 0], views.jitter[3] * (2 * draws[:, 7] - 1), 0)
     parameters[:, GREY] = draws[:, 8] < views.grey
     sigma = _SIGMA[0] + (_SIGMA[1] - _SIGMA[0]) * draws[:, 10]
-    parameters[:, SIGMA] = (draws[:, 9] < blur) * sigma
+    parameters[:, SIGMA] = np.where(draws[:, 9] < blur, sigma, 0)
     parameters[:, SOLARIZE] = draws[:, 11] < (views.solarize[view] if view < 2 else 0)
     if not pixels.colour:
-        gains, offsets = np.hsplit(jittered * (draws[:, 12:] - 0.5), 2)
+        gains, offsets = np.hsplit(np.where(jittered, draws[:, 12:] - 0.5, 0), 2)
         parameters[:, :2] = factors[:, :2]
         parameters[:, PARAMETERS:] = np.hstack(
             [np.maximum(1 + views.jitter[2] * gains, 0), views.jitter[3] * offsets]
@@ -66,6 +66,7 @@ def draw_parameters(
 
 
 def _each(values: Tensor) -> Tensor:
+    """`(N,)` to `(N, 1, 1, 1)`: one value for each image."""
     return values[:, None, None, None]
 
 
@@ -152,6 +153,8 @@ def to_unit_range(pixels: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class Normalise:
+    """Maps each channel's range to [0, 1], and then takes off its mean and deviation."""
+
     def __init__(
         self,
         mean: Sequence[float],
@@ -236,16 +239,16 @@ class Augment:
         shape = (*pixels.shape[:3], self.format.channels)
         output = pixels.new_empty(shape, dtype=self.normalise.dtype).permute(0, 3, 1, 2)
         count = max(1, _CPU_PIECE * torch.get_num_threads() // output[0].numel())
-        for piece in zip(
-            pixels.split(count), parameters.split(count), output.split(count), strict=True
-        ):
-            piece[2].copy_(self.normalise.in_place(self.colours(*piece[:2], may_read=True)))
+        pieces = zip(pixels.split(count), parameters.split(count), output.split(count), strict=True)
+        for piece, own, target in pieces:
+            target.copy_(self.normalise.in_place(self.colours(piece, own, may_read=True)))
         return output
 
 
 def _apply(
     operation: Callable[[Tensor, Tensor], Tensor], images: Tensor, values: Tensor, may_read: bool
 ) -> Tensor:
+    """With `may_read`, only the images whose value is not 0 go through the operation."""
     if not may_read or bool(values.all()):
         return operation(images, values)
     if len(chosen := values.nonzero()[:, 0]):

@@ -1,4 +1,4 @@
-"""Whether views reach a model with anything left to see."""
+"""Finds data whose views would reach the model as flat colour."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Self
@@ -7,11 +7,11 @@ import numpy as np
 
 from dist_ssl.config.pixel_format import PixelFormat
 
-# Deviations within one view, as the model gets it. That of a photo is about 1.
+# A view is flat, or faint, below these deviations after normalisation. A photo's is about 1.
 _FLAT, _FAINT = 0.05, 0.1
-# A view whose deviation is this share of its own values has something to show.
+# A view is detailed, or shaped, if `Contrast.own` or `Contrast.shapes` is above these.
 _DETAILED, _SHAPED = 0.15, 0.15
-# How many views may be flat, how many faint though detailed, and how many flat though shaped.
+# The shares of views that may be flat, faint though detailed, and flat though shaped.
 _MOST_FLAT, _MOST_DETAILED, _MOST_SHAPED = 0.9, 0.5, 0.125
 _MOST_BEYOND_A_WINDOW = 1 / 3
 _SIDE, _BLOCKS = 64, 8
@@ -19,9 +19,9 @@ _LEAST_LEVELS_OF_PHOTOS, _LEAST_IMAGES = 24, 4
 
 
 class Contrast(NamedTuple):
-    """Of one view, in its liveliest channel."""
+    """How much one view varies, in the channel that varies most."""
 
-    # Its deviation as the model gets it, and as a share of its own values.
+    # Its deviation as the model gets it, and as a share of the size of its stored values.
     given: float
     own: float
     # As `own`, of large shapes all over it: noise has none, and nor do a few bright spots.
@@ -64,7 +64,8 @@ def flatness(views: dict[str, Contrast], pixels: PixelFormat) -> str | None:
     if len(views) < _LEAST_IMAGES:
         return None
     low, high = min(view.low for view in views.values()), max(view.high for view in views.values())
-    if high - low < _LEAST_LEVELS_OF_PHOTOS if pixels.photos else high == low:
+    all_alike = high - low < _LEAST_LEVELS_OF_PHOTOS if pixels.photos else high == low
+    if all_alike:
         return (
             f"The views are flat: {next(iter(views))} and {len(views) - 1} other images hold only "
             f"values from {low:g} to {high:g}."

@@ -30,11 +30,8 @@ _Crop = tuple[Box, int, bool]
 _Draws = tuple[list[float], bool, bool, int, int]
 
 
-Source = Photo
-
-
 class Cutter(Protocol):
-    """Makes square views of an image."""
+    """Cuts square views from an image. A loader has one, such as `RandomCrops` or `CentreCrop`."""
 
     @property
     def sizes(self) -> list[int]: ...
@@ -49,9 +46,7 @@ class Cutter(Protocol):
     def draws(self, seeds: np.ndarray) -> list[Any]:
         """`(N, views)` seeds to the random numbers of each of N images."""
 
-    def cut(
-        self, source: Source, draws: Any, only: Sequence[int] | None = None
-    ) -> list[np.ndarray]:
+    def cut(self, source: Photo, draws: Any, only: Sequence[int] | None = None) -> list[np.ndarray]:
         """One array, which may be read-only, for each view or for those numbered in `only`."""
 
 
@@ -71,7 +66,7 @@ def crop_box(width: int, height: int, scale: tuple[float, float], draws: list[fl
 
 
 def _resize(image: np.ndarray, crops: list[_Crop]) -> list[np.ndarray]:
-    """The filter also takes in the pixels just outside a box."""
+    """With Pillow, whose filter also takes in the pixels just outside a box."""
     whole, views = Image.frombytes("RGB", image.shape[1::-1], np.ascontiguousarray(image).data), []
     for box, size, mirrored in crops:
         view = whole.resize((size, size), BILINEAR, box)
@@ -94,7 +89,7 @@ def _resize_with_torch(image: np.ndarray, crops: list[_Crop]) -> list[np.ndarray
 
 
 def _resize_deep(image: np.ndarray, crops: list[_Crop]) -> list[np.ndarray]:
-    # Planar files come with their channels apart. Weaving them once is quicker than for each crop.
+    # Planar files come with their channels apart. Interleave them once, and not for each crop.
     image = np.ascontiguousarray(image)
     return [
         resampling.resize(image[top:bottom, left:right], size, size, mirrored=mirrored)
@@ -132,24 +127,20 @@ class RandomCrops:
 
     def draws(self, seeds: np.ndarray) -> list[Any]:
         draws = uniforms(seeds.ravel(), Purpose.CROP, 5 + 2 * _TRIES)
-        views = list(
-            zip(
-                draws[:, 3:].tolist(),
-                (draws[:, 0] < self.views.flip).tolist(),
-                (draws[:, 1] < self.views.vertical_flip).tolist(),
-                (4 * draws[:, 2] * self.views.quarter_turns).astype(int).tolist(),
-                mix(seeds.ravel(), Purpose.CROP).tolist(),
-                strict=True,
-            )
-        )
+        mirrored = draws[:, 0] < self.views.flip
+        upside_down = draws[:, 1] < self.views.vertical_flip
+        quarters = (draws[:, 2] * (4 if self.views.quarter_turns else 0)).astype(int)
+        columns = (draws[:, 3:], mirrored, upside_down, quarters, mix(seeds.ravel(), Purpose.CROP))
+        views = list(zip(*(column.tolist() for column in columns), strict=True))
         count = len(self.sizes)
         return [views[first : first + count] for first in range(0, len(views), count)]
 
     def cut(
-        self, source: Source, draws: list[_Draws], only: Sequence[int] | None = None
+        self, source: Photo, draws: list[_Draws], only: Sequence[int] | None = None
     ) -> list[np.ndarray]:
         whole = conformed(source, self.pixels)
         width, height = whole.size
+        # `spare` is the factor by which the image could shrink before a view would lose detail.
         crops, spare = [], math.inf
         for view in range(len(draws)) if only is None else only:
             size, own = self.sizes[view], draws[view]
@@ -182,7 +173,7 @@ def _scaled(box: Box, across: float, down: float) -> Box:
 
 @dataclass(frozen=True)
 class CentreCrop:
-    """The one view of evaluation: the centre, or the whole image, stretched or on `fill`."""
+    """The one view of evaluation. `fit` crops the centre, stretches, or pads with `fill`."""
 
     size: int
     fit: str = "crop"
@@ -202,7 +193,7 @@ class CentreCrop:
         return [None] * len(seeds)
 
     def cut(
-        self, source: Source, draws: None = None, only: Sequence[int] | None = None
+        self, source: Photo, draws: None = None, only: Sequence[int] | None = None
     ) -> list[np.ndarray]:
         # No reduced decoding: features must equal those that users get from a stock pipeline.
         image = conformed(source, self.pixels).array()
@@ -210,9 +201,8 @@ class CentreCrop:
         if self.fit == "stretch":
             return [self._resized(image, self.size, self.size)]
         if self.fit == "pad":
-            across, down = (
-                max(1, round(side * self.size / max(width, height))) for side in (width, height)
-            )
+            longest = max(width, height)
+            across, down = (max(1, round(side * self.size / longest)) for side in (width, height))
             view = np.full((self.size, self.size, len(self.fill)), self.fill, image.dtype)
             _centre(view, across, down)[:] = self._resized(image, across, down)
             return [view]
@@ -246,7 +236,7 @@ class NoViews:
         return [None] * len(seeds)
 
     def cut(
-        self, source: Source, draws: None = None, only: Sequence[int] | None = None
+        self, source: Photo, draws: None = None, only: Sequence[int] | None = None
     ) -> list[np.ndarray]:
         return []
 

@@ -1,5 +1,6 @@
 """The stages in which the main views grow. Each has shapes of its own, and so is compiled anew."""
 
+import math
 from dataclasses import dataclass
 
 from dist_ssl.config.schema import Views
@@ -14,13 +15,14 @@ class ViewSizes:
     by_stage: list[list[int]]
     total_steps: int
     main_crops: int
-    # That of a frozen teacher which sees the main views. If larger, it must get real detail.
+    # The side at which a frozen teacher sees the main views. They are cut no smaller than that.
     teacher_size: int = 0
 
     def at(self, step: int) -> list[int]:
         """As the student gets them. The stages are equal parts of the run."""
         stages = len(self.by_stage)
-        return self.by_stage[min(stages, -(-(step + 1) * stages // self.total_steps)) - 1]
+        stage = math.ceil((step + 1) * stages / self.total_steps)
+        return self.by_stage[min(stage, stages) - 1]
 
     def cut_at(self, step: int) -> list[int]:
         """As the loader cuts them."""

@@ -15,35 +15,34 @@ from dist_ssl.data.decoding.stored import Levels
 _CORE = (0.005, 0.995)
 _LEAST_DEVIATION = 0.01
 _PIXELS_FOR_A_RANGE = 2**14
-# A range that was found is no limit: bright things are rare and real. Far below it, nothing is.
+# Where values are clipped, in units of a found range. Bright outliers are real, and dark ones not.
 WIDE_LIMITS = (-1, 16)
 
 
 def find_markers(sample: np.ndarray) -> tuple[list[float], list[float]]:
     """The gaps, such as -9999, and the ceilings, such as 65535. See `far_values`."""
-    gaps, ceilings = (
-        {value for values in of_channels for value in values}
-        for of_channels in zip(*map(far_values, _known(sample)), strict=True)
-    )
+    found = [far_values(channel) for channel in _known(sample)]
+    gaps = {gap for of_channel, _ in found for gap in of_channel}
+    ceilings = {ceiling for _, of_channel in found for ceiling in of_channel}
     if not gaps | ceilings:
         return [], []
-    # What another channel uses as an ordinary value is none.
+    # A value that is ordinary in another channel is no marker.
     ranges = value_ranges(without(sample, [*gaps, *ceilings]))
     return outside(gaps, ranges), outside(ceilings, ranges)
 
 
 def without(sample: np.ndarray, values: Sequence[float]) -> np.ndarray:
+    """With NaN in place of these values."""
     return np.where(np.isin(sample, np.array(values, sample.dtype)), np.nan, sample)
 
 
 def outside(values: Iterable[float], ranges: Sequence[Range]) -> list[float]:
-    return sorted(
-        value for value in values if not any(low <= value <= high for low, high in ranges)
-    )
+    """The values that lie in none of the ranges, sorted."""
+    return sorted(value for value in values if not any(a <= value <= b for a, b in ranges))
 
 
 def thinned(values: np.ndarray, parts: int = 1) -> np.ndarray:
-    """`(..., C)` to `(N, C)`: as many pixels as it takes to find the range of so many `parts`."""
+    """`(..., C)` to `(N, C)`: enough pixels to find a range, when `parts` of them are pooled."""
     pixels = values.reshape(-1, values.shape[-1])
     # An odd step, so as not to meet the same columns in every row.
     return pixels[:: len(pixels) * parts // _PIXELS_FOR_A_RANGE | 1]
@@ -55,9 +54,9 @@ def find_levels(sample: np.ndarray) -> Levels:
 
 
 def on_own_scale(values: np.ndarray, shared: Levels | None = None, *, jointly: bool) -> np.ndarray:
-    """`(..., C)` float32 of one file, with each channel's range or their joint one as 0 to 1.
+    """Map one file's `(..., C)` float32 to 0 and 1, by each channel's range or their joint one.
 
-    A tile or a slice takes the levels that it shares with the rest of its scene or volume.
+    A tile or a slice uses the levels that it shares with the rest of its scene or volume.
     """
     ranges, gaps, ceilings = shared or find_levels(thinned(values))
     lows, highs = np.array([joint(ranges)] if jointly else ranges, np.float32).T

@@ -8,9 +8,9 @@ import numpy as np
 from dist_ssl.config.mask_classes import MaskClasses
 from dist_ssl.config.pixel_format import PixelFormat
 from dist_ssl.config.schema import Views
-from dist_ssl.data.decoding.images import Box, OtherFormat
+from dist_ssl.data.decoding.images import Box, OtherFormat, Photo
 from dist_ssl.data.decoding.masks import Mask
-from dist_ssl.data.views.geometry import CentreCrop, NoViews, RandomCrops, Source, crop_box, turned
+from dist_ssl.data.views.geometry import CentreCrop, NoViews, RandomCrops, crop_box, turned
 from dist_ssl.data.views.user_code import Transform
 
 
@@ -23,7 +23,7 @@ class CropsWithMasks(RandomCrops):
         super().__init__(views, transform, pixels)
         self.classes = classes
 
-    def cut_mask(self, mask: Mask, source: Source, draws: list[Any]) -> list[np.ndarray]:
+    def cut_mask(self, mask: Mask, source: Photo, draws: list[Any]) -> list[np.ndarray]:
         """`(S, S)` uint8 class numbers for each view."""
         check_shape(mask, source.size)
         numbers, views = mask.numbered(self.classes), []
@@ -42,7 +42,7 @@ class WholeWithMask(CentreCrop):
     fit: str = "stretch"
     classes: MaskClasses = field(kw_only=True)
 
-    def cut_mask(self, mask: Mask, source: Source, draws: None) -> np.ndarray:
+    def cut_mask(self, mask: Mask, source: Photo, draws: None) -> np.ndarray:
         """`(H, W)` uint8 class numbers."""
         check_shape(mask, source.size)
         return mask.numbered(self.classes)
@@ -50,7 +50,7 @@ class WholeWithMask(CentreCrop):
 
 @dataclass(frozen=True)
 class MaskValues(NoViews):
-    """Opens no image. Refuses a value that `classes` lack, if they are known."""
+    """Lists a mask's values, and opens no image. With `classes`, other values are refused."""
 
     classes: MaskClasses | None = None
 
@@ -68,7 +68,7 @@ MaskCutter = CropsWithMasks | WholeWithMask | MaskValues
 
 
 def check_shape(mask: Mask, image_size: tuple[int, int]) -> None:
-    """A mask may have another resolution than its image, but for rounding not another shape."""
+    """A mask may have another resolution than its image, but not another aspect ratio."""
     (height, width), (across, down) = mask.codes.shape, image_size
     if abs(width * down - height * across) > max(width, height, across, down):
         raise OtherFormat(
@@ -78,7 +78,7 @@ def check_shape(mask: Mask, image_size: tuple[int, int]) -> None:
 
 
 def nearest(numbers: np.ndarray, box: Box, image_size: tuple[int, int], side: int) -> np.ndarray:
-    """The mask's pixel under the centre of each of a view's. `box` is in the image's pixels."""
+    """`(side, side)`: nearest-neighbour resizing of a box, which is in the image's pixels."""
     left, top, right, bottom = box
     centres = (np.arange(side) + 0.5) / side
     rows = (top + centres * (bottom - top)) * numbers.shape[0] / image_size[1]

@@ -5,6 +5,7 @@ from functools import reduce
 import numpy as np
 
 from dist_ssl.config.pixel_format import PixelFormat, kind_of
+from dist_ssl.console import counted
 from dist_ssl.data.decoding.bands import is_transparency, was_transparency
 from dist_ssl.data.decoding.images import Box, OtherFormat, Photo
 from dist_ssl.data.decoding.stored import Levels, Stored, rescaled
@@ -24,24 +25,26 @@ class Values:
 
 
 def conformed(photo: Photo, pixels: PixelFormat) -> Photo | Values:
-    """Its array has the format's type and channels, and holds only finite values."""
+    """An image whose `array` has the format's type and channels, and only finite values."""
     if pixels.takes_any:
         return photo
     stored = photo.stored
-    if pixels.photos and stored.plain and not (stored.maybe_alpha and photo.format == "TIFF"):
+    if pixels.photos and stored.is_photo and not (stored.maybe_alpha and photo.format == "TIFF"):
         return photo
     values, gaps = photo.values(), []
     has_spare_band = stored.maybe_alpha and stored.channels != pixels.stored_channels
     if has_spare_band and _may_be_transparency(photo, values, pixels):
-        if pixels.photos and stored.plain:
+        if pixels.photos and stored.is_photo:
             return photo
-        gaps += [] if pixels.is_former else [values[..., -1:] == 0]
+        if not pixels.is_former:
+            gaps.append(values[..., -1:] == 0)
         values = values[..., :-1]
     check_fits(values.shape[2], stored, pixels)
     if pixels.photos:
         return Values(values.repeat(3 // values.shape[2], axis=2))
     values = in_channels(values, pixels)
-    gaps += [] if stored.no_data is None else [values == stored.no_data]
+    if stored.no_data is not None:
+        gaps.append(values == stored.no_data)
     if pixels.per_file or (pixels.span and stored.span not in (None, pixels.span)):
         floats = levels.without(as_floats(values, None), pixels.no_data)
         for gap in gaps:
@@ -53,7 +56,7 @@ def conformed(photo: Photo, pixels: PixelFormat) -> Photo | Values:
 
 
 def _may_be_transparency(photo: Photo, values: np.ndarray, pixels: PixelFormat) -> bool:
-    """Of a band that the run has no place for. Drawings have every sort of transparency."""
+    """Whether a last band that the run has no place for can be dropped as alpha."""
     if photo.format != "TIFF":
         return True
     if pixels.is_former:
@@ -86,7 +89,7 @@ def check_fits(channels: int, stored: Stored, pixels: PixelFormat) -> None:
     kind = kind_of(stored.dtype)
     if has_channels and (kind in pixels.kinds or (pixels.span and stored.span)):
         return
-    theirs = f"{pixels.stored_channels} channel(s) of {' or '.join(pixels.kinds)} values"
+    theirs = f"{counted(pixels.stored_channels, 'channel')} of {' or '.join(pixels.kinds)} values"
     way_out = "All images of a run must agree: convert or remove the odd ones."
     if pixels.photos:
         theirs = "8-bit grey or RGB pixels"
@@ -97,7 +100,7 @@ def check_fits(channels: int, stored: Stored, pixels: PixelFormat) -> None:
             "file has its own, train with data.value_range=per_file."
         )
     raise OtherFormat(
-        f"has {channels} channel(s) of {kind} values, and "
+        f"has {counted(channels, 'channel')} of {kind} values, and "
         f"{pixels.example or 'the training data'} has {theirs}. {way_out}"
     )
 
@@ -125,7 +128,7 @@ def _bounds(pixels: PixelFormat) -> np.ndarray:
 
 
 def _filled(values: np.ndarray, gaps: list[np.ndarray], pixels: PixelFormat) -> np.ndarray:
-    """In the run's type. Gaps and ceilings are seen to before resizing, which would smear them."""
+    """In the run's type, with gaps and ceilings replaced. Resizing would smear those."""
     with np.errstate(over="ignore", invalid="ignore"):
         result = values.astype(pixels.dtype, copy=False)
         gaps = [*gaps, *(result == marker for marker in pixels.no_data)]

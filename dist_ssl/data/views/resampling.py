@@ -32,7 +32,7 @@ def resize(image: np.ndarray, across: int, down: int, *, mirrored: bool = False)
 
 @lru_cache(2048)
 def _taps(length: int, size: int, backwards: bool) -> tuple["Tensor", "Tensor", "Tensor"]:
-    """The rows that each of `size` new ones adds up, where each one's begin, and their weights."""
+    """For `size` new rows: the old rows that they add up, where each one's begin, and weights."""
     import torch
 
     reach = max(1, length / size)

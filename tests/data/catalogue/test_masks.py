@@ -140,7 +140,7 @@ def test_files_that_do_not_pair_up(tmp_path):
     (tmp_path / "masks/1.png").rename(tmp_path / "masks/one.png")
     opened = catalogue.dataset(str(tmp_path))
     assert [meta.mask is None for meta in read(opened)] == [False, True, False, False]
-    with pytest.raises(UserError, match=r"1 mask\(s\) that belong to no image.*masks/one.png"):
+    with pytest.raises(UserError, match=r"1 mask with no image.*masks/one.png"):
         pack(tmp_path, tmp_path.with_name("out"), 9, None)
     (tmp_path / "t.csv").write_text("path,mask\nimages/1.png,masks/1.png\n")
     with pytest.raises(UserError, match=r"These masks are not in .*masks/1.png"):

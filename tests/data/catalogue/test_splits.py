@@ -76,7 +76,7 @@ def test_classes_that_only_sound_like_splits(tmp_path, classes):
 def test_files_that_are_not_read_are_counted_by_type(tmp_path):
     for name in ("a.nrrd", "b.nrrd", "c.NRRD", "d.txt", "IM0001", "1.2.840.7"):
         (tmp_path / name).touch()
-    words = r"3 \.nrrd, 2 \(no ending\), 1 \.txt file\(s\), which are not read"
+    words = r"3 \.nrrd, 2 \(no ending\), 1 \.txt files, which are not read"
     with pytest.raises(UserError, match=f"no images, beside {words}") as refusal:
         dataset(str(tmp_path))
     assert ".tar" not in str(refusal.value)

@@ -13,7 +13,7 @@ from pydicom import Dataset
 
 from dist_ssl.data.catalogue.pack import pack
 from dist_ssl.data.catalogue.selection import Selection
-from dist_ssl.data.decoding.anatomy import Turn
+from dist_ssl.data.decoding.anatomy import Reorientation
 from dist_ssl.data.decoding.images import OtherFormat
 from dist_ssl.errors import UserError
 from tests.rigs import catalogue, scenes
@@ -34,7 +34,7 @@ def stacked(source, **data):
 def test_any_way_of_storing_a_volume_turns_upright_and_back(axes, steps):
     image = nibabel.Nifti1Image(VOXELS, AFFINE).as_reoriented(np.c_[axes, steps])
     stored = np.asarray(image.dataobj)
-    turn = Turn.of(image.affine, axes[2])
+    turn = Reorientation.of(image.affine, axes[2])
     assert (turn.upright(stored) == SLICES).all() and (turn.stored(SLICES) == stored).all()
     first_pixel = turn.upright_affine(image.affine, stored.shape)[:, 3]
     assert first_pixel == pytest.approx(AFFINE @ [9, 11, 0, 1])

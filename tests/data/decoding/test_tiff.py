@@ -46,7 +46,7 @@ def test_every_layout_gives_the_values(channels, dtype, planar, options):
         content = tiff(values.transpose(2, 0, 1), planarconfig="separate", **options)
     else:
         content = bands_tiff(values, **options)
-    plain = Photo(content).stored.plain
+    plain = Photo(content).stored.is_photo
     assert not plain or (dtype == "u1" and channels in (1, 3))
     assert_holds(content, values, plain, no_data=None, maybe_alpha=False)
     assert Photo(content).size == (40, 24)
@@ -59,7 +59,7 @@ def test_plain_files_look_the_same_whatever_is_asked_first(mode, compression):
         compression = "jpeg"
     content = encode(picture(0, (48, 32)).convert(mode), "TIFF", compression=compression)
     photo = Photo(content)
-    assert photo.stored.plain and photo.stored.maybe_alpha == mode.endswith("A")
+    assert photo.stored.is_photo and photo.stored.maybe_alpha == mode.endswith("A")
     assert photo.values().shape == (32, 48, photo.stored.channels) and photo.size == (48, 32)
     assert np.array_equal(photo.array(), Photo(content).array())
 
@@ -67,7 +67,7 @@ def test_plain_files_look_the_same_whatever_is_asked_first(mode, compression):
 def test_deep_files_as_a_viewer_shows_them():
     values = noise(3)
     photo = Photo(tiff(values, photometric="rgb"))
-    assert not photo.stored.plain and np.abs(photo.array() - values / 257).max() < 0.51
+    assert not photo.stored.is_photo and np.abs(photo.array() - values / 257).max() < 0.51
     with pytest.raises(OtherFormat, match="6 channels, which no viewer shows"):
         Photo(bands_tiff(noise(6, "f4"))).array()
 

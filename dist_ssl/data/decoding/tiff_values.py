@@ -8,13 +8,14 @@ from dist_ssl.data.decoding import tiff_tags
 from dist_ssl.data.decoding.stored import UINT8, UINT16, Stored, as_native, inverted, native
 
 WHITE_IS_ZERO, GREY, RGB, PALETTE, CMYK, YCBCR = 0, 1, 2, 3, 5, 6
+_COLOURS = {WHITE_IS_ZERO: 1, GREY: 1, PALETTE: 1, CMYK: 4}
 _ALPHAS = ((1,), (2,))
 # A float's no-data tag is text, which many programs round to six digits.
 _ROUNDING_OF_A_TAG = 5e-6
 
 
-class Meaning:
-    """It is the same for a whole image and for any window of it."""
+class ValueMap:
+    """Applies a page's palette, calibration, inversion and no-data mask, to any window of it."""
 
     def __init__(
         self, page: Any, channels: int, *, is_first: bool, has_mask: bool, former: bool = False
@@ -31,7 +32,7 @@ class Meaning:
         self._palette = page.colormap if self.has_palette else None
         self._calibration = None if former or has_table else tiff_tags.calibration(page, channels)
         self.stored = self._as_stored(channels, is_first=is_first)
-        self.uses_mask = has_mask and not self.stored.plain
+        self.uses_mask = has_mask and not self.stored.is_photo
         if self.uses_mask and self.stored.no_data is None:
             bounds = np.finfo if self.stored.dtype.kind == "f" else np.iinfo
             self.stored = self.stored._replace(no_data=float(bounds(self.stored.dtype).min))
@@ -44,7 +45,7 @@ class Meaning:
         elif self._calibration is not None:
             values = self._calibrated(raw, *self._calibration)
         elif page.photometric == WHITE_IS_ZERO:
-            grey = raw[..., : raw.shape[2] - self.stored.maybe_alpha]
+            grey = raw[..., : self.stored.colours]
             grey[:] = inverted(grey, page.bitspersample)
         no_data = self.stored.no_data
         if no_data and values.dtype.kind == "f" and not self._former:
@@ -62,17 +63,16 @@ class Meaning:
         maybe_alpha = on_one_page and (
             (channels == 4 and kind == RGB) or (channels == 2 and page.extrasamples in _ALPHAS)
         )
-        colours = 1 if kind in (WHITE_IS_ZERO, GREY, PALETTE) else 4 if kind == CMYK else 3
-        plain = dtype == UINT8 and on_one_page and is_first and channels == colours + maybe_alpha
+        colours = channels - 1 if maybe_alpha else channels
+        is_photo = dtype == UINT8 and on_one_page and is_first and colours == _COLOURS.get(kind, 3)
         if self.has_palette:
-            return Stored(3, UINT16, plain, span=(0, 65535))
+            return Stored(3, UINT16, is_photo, span=(0, 65535))
         no_data = tiff_tags.no_data(page)
         if no_data is not None and kind == WHITE_IS_ZERO:
             no_data = inverted(np.array(no_data, page.dtype), page.bitspersample).item()
         span = (0, 255) if page.dtype.kind == "b" else tiff_tags.span(page)
-        return tiff_tags.as_described(
-            Stored(channels, dtype, plain, no_data, maybe_alpha, span), page
-        )
+        stored = Stored(channels, dtype, is_photo, no_data, maybe_alpha, span)
+        return tiff_tags.as_described(stored, page)
 
     def _calibrated(self, raw: np.ndarray, scales: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore"):
