@@ -1,10 +1,7 @@
 """Where a loaded config's values came from. That is neither saved nor compared."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from dist_ssl.config.schema import Config
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -15,8 +12,8 @@ class Provenance:
     recorded: frozenset[str] = frozenset()
     # By section: the method's own defaults for the keys that were set for another method.
     inherited: dict[str, dict[str, Any]] = field(default_factory=dict)
-    # What the same command meant in earlier releases, from the newest to the oldest.
-    former: tuple["Config", ...] = ()
+    # The configs that the same command meant in earlier releases, from the newest to the oldest.
+    former: tuple[Any, ...] = ()
 
     def describe_inherited(self, saved: dict[str, Any]) -> list[str]:
         return [
