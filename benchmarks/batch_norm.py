@@ -53,7 +53,7 @@ def _times(world: World, repeats: int) -> dict[str, tuple[list[float], float]]:
 
     rounds = [(rate(ours), rate(stock)) for _ in range(3 + repeats)][3:]
     return {
-        name: ([it[number] for it in rounds], _saved_mb(lambda model=model: forward(model)))
+        name: ([taken[number] for taken in rounds], _saved_mb(lambda model=model: forward(model)))
         for number, (name, model) in enumerate((("ours", ours), ("stock", stock)))
     }
 

@@ -79,7 +79,8 @@ def run(inputs: Inputs) -> None:
             os.kill(job.pids[0], signal.SIGSTOP)
         blocks = [_steps_a_second(jobs, folder, server) for _ in range(_BLOCKS)]
         saves = sum(
-            it.startswith("PUT") and it.endswith("checksums.json") for it in server.requests
+            request.startswith("PUT") and request.endswith("checksums.json")
+            for request in server.requests
         )
     print(f"disk: {mean(block['disk'] for block in blocks):.1f} steps/s; {saves} checkpoints sent")
     for name in ("second disk", "bucket"):

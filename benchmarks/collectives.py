@@ -33,12 +33,12 @@ class Counting(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if function.namespace == "c10d":
-            group = next(it for it in args if isinstance(it, torch.ScriptObject))
+            group = next(argument for argument in args if isinstance(argument, torch.ScriptObject))
             name = dist.ProcessGroup.unbox(group).group_desc
             if name == "default_pg":
                 name = "loss" if "gather" in str(function) else "gradients"
             self.calls[name] += 1
-            self.bytes[name] += sum(it.nbytes for it in tree_leaves(args[0]))
+            self.bytes[name] += sum(tensor.nbytes for tensor in tree_leaves(args[0]))
         return function(*args, **(kwargs or {}))
 
 

@@ -25,7 +25,7 @@ def _command(*words: object) -> float:
 
 
 def _environment() -> dict[str, str]:
-    return {name: it for name, it in os.environ.items() if name != "OMP_NUM_THREADS"}
+    return {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
 
 
 def _commands(images: Path, out: Path, runs: int) -> dict[str, float]:
@@ -70,4 +70,4 @@ def run(inputs: Inputs) -> None:
         columns.append(taken | on_ranks(1, _calls, out / "shards", inputs.new_folder())[0])
     print(f"{'':<16}", *(f"{count:>8,}" for count in _IMAGES.values()))
     for name in columns[0]:
-        print(f"{name:<16}", *(f"{it[name]:>8.2f}" for it in columns))
+        print(f"{name:<16}", *(f"{column[name]:>8.2f}" for column in columns))

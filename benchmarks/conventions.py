@@ -77,7 +77,9 @@ def run(inputs: Inputs) -> None:
         "KoLeo": (koleo_losses(rows, Shares((64,), 0)).mean(), lightly.KoLeoLoss()(rows)),
     }
     for name, (ours, theirs) in pairs.items():
-        gradients = [torch.autograd.grad(it, rows, retain_graph=True)[0] for it in (ours, theirs)]
+        gradients = [
+            torch.autograd.grad(loss, rows, retain_graph=True)[0] for loss in (ours, theirs)
+        ]
         gaps = (ours - theirs).abs().item(), (gradients[0] - gradients[1]).abs().max().item()
         print(f"=> {name}: loss differs by {gaps[0]:.0e}, gradient by {gaps[1]:.0e}")
         assert max(gaps) < 1e-6

@@ -79,8 +79,8 @@ def _theirs(images: Path, out: Path, layout: Layout, steps: int) -> peer.Timing:
 def _layout(inputs: Inputs, name: str, rate: partial) -> Layout:
     if name in inputs.layouts:
         return Layout.parse(inputs.layouts[name])
-    rates = {it: rate(it) for it in _LAYOUTS}
-    print(f"({name}: {', '.join(f'{rate:,.1f} at {it}' for it, rate in rates.items())})")
+    rates = {layout: rate(layout) for layout in _LAYOUTS}
+    print(f"({name}: {', '.join(f'{rate:,.1f} at {layout}' for layout, rate in rates.items())})")
     return max(rates, key=rates.get)
 
 
@@ -97,13 +97,13 @@ def _their_rate(inputs: Inputs, images: Path, layout: Layout) -> float:
 def _contenders(inputs: Inputs) -> tuple[Path, dict[str, partial], dict[str, Layout]]:
     images = _classes(inputs, slice(_TRAINED_ON))
     rates = {"ours": _our_rate, "lightly-train": _their_rate}
-    runs = {name: partial(it, inputs, images) for name, it in rates.items()}
-    return images, runs, {name: _layout(inputs, name, it) for name, it in runs.items()}
+    runs = {name: partial(rate, inputs, images) for name, rate in rates.items()}
+    return images, runs, {name: _layout(inputs, name, run) for name, run in runs.items()}
 
 
 def speed(inputs: Inputs) -> None:
     _, runs, layouts = _contenders(inputs)
-    field = {name: partial(it, layouts[name]) for name, it in runs.items()}
+    field = {name: partial(run, layouts[name]) for name, run in runs.items()}
     ratio(interleave(field, inputs.repeats, "images/s"), "ours", "lightly-train", 1.2)
 
 
@@ -116,14 +116,14 @@ def knn(world: World, weights: Path, bank: Path, held_out: Path) -> float:
     student.to(memory_format=torch.channels_last)
 
     def features(folder: Path) -> Labelled:
-        paths, names = sorted(folder.glob("*/*")), sorted(it.name for it in folder.iterdir())
+        paths, names = sorted(folder.glob("*/*")), sorted(entry.name for entry in folder.iterdir())
         batches = DataLoader(
             paths, BATCH, collate_fn=lambda it: torch.stack([*map(preprocess, it)])
         )
         with torch.no_grad(), hardware.tuned(), hardware.autocast():
-            rows = torch.cat([student(it) for it in batches]).float()
+            rows = torch.cat([student(batch) for batch in batches]).float()
         return Labelled(
-            rows, torch.tensor([names.index(it.parent.name) for it in paths]), len(paths)
+            rows, torch.tensor([names.index(path.parent.name) for path in paths]), len(paths)
         )
 
     classes = len(list(bank.iterdir()))
@@ -141,8 +141,8 @@ def accuracy(inputs: Inputs) -> None:
         partial(_ours, images, ours, layouts["ours"], round(steps * _OUR_STEPS), "once")
     )
     their_knn, our_knn = (
-        on_ranks(1, knn, it, images, held_out)[0]
-        for it in (theirs / "student.safetensors", ours / "backbone.safetensors")
+        on_ranks(1, knn, weights, images, held_out)[0]
+        for weights in (theirs / "student.safetensors", ours / "backbone.safetensors")
     )
     print(f"lightly-train: kNN {their_knn:.1f} after {steps} steps, in {their_time:.0f} s")
     print(f"ours: kNN {our_knn:.1f} in {our_time:.0f} s, the teacher's pass included")

@@ -61,7 +61,9 @@ class Inputs:
 
     def _files(self, given: Path | None, size: tuple[int, int], count: int) -> list[Path]:
         if given:
-            return sorted(it for it in given.rglob("*") if it.suffix.lower() in (".jpg", ".jpeg"))
+            return sorted(
+                path for path in given.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg")
+            )
         print(f"(made-up JPEGs of {size[0]} x {size[1]} px)")
         folder, generator = self.new_folder(), np.random.default_rng(0)
         for number in range(count):

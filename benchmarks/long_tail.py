@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def main(source: Path, out: Path) -> None:
-    classes = sorted(it for it in source.absolute().iterdir() if it.is_dir())
+    classes = sorted(entry for entry in source.absolute().iterdir() if entry.is_dir())
     for number, folder in enumerate(classes):
         images = sorted(folder.iterdir())
         (out / folder.name).mkdir(parents=True)

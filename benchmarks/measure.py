@@ -16,7 +16,7 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def spread(values: list[float], digits: int = 0) -> str:
-    middle, least, most = (f"{it(values):,.{digits}f}" for it in (median, min, max))
+    middle, least, most = (f"{statistic(values):,.{digits}f}" for statistic in (median, min, max))
     return f"{middle} ({least} to {most})"
 
 

@@ -30,5 +30,5 @@ def run(inputs: Inputs) -> None:
     for backbone, repeats in (("convnet", 30), ("resnet18_cifar", 1)):
         for ranks in (1, 2):
             times = on_ranks(ranks, _milliseconds, backbone, repeats * inputs.repeats)[0]
-            each = ", ".join(f"{name} {it:,.1f} ms" for name, it in times.items())
+            each = ", ".join(f"{name} {ms:,.1f} ms" for name, ms in times.items())
             print(f"{backbone}, {ranks} rank(s): {each}", flush=True)

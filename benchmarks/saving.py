@@ -42,7 +42,7 @@ def run(inputs: Inputs) -> None:
 
     plain = peak(inputs.new_folder(), 4, saves=False)
     added = {"saving": peak(run_dir, 4) - plain, "resuming and saving": peak(run_dir, 8) - plain}
-    size = sum(it.stat().st_size for it in run_dir.glob("checkpoints/step-00000008/*")) / 1e6
+    size = sum(file.stat().st_size for file in run_dir.glob("checkpoints/step-00000008/*")) / 1e6
     print(f"state {size:,.0f} MB; peak of a rank that never saves {plain:,.0f} MB")
     for name, more in added.items():
         outcome = verdict(more <= 1.5 * size)

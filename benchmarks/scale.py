@@ -34,7 +34,7 @@ def _fresh_process(*arguments: object) -> tuple[float, float]:
     # getrusage would count this process's own memory, which the child has until it starts.
     while process.poll() is None:
         time.sleep(0.02)
-        lines = [it for it in status.read_text().splitlines() if it.startswith("VmHWM")]
+        lines = [line for line in status.read_text().splitlines() if line.startswith("VmHWM")]
         peak = int(lines[0].split()[1]) * 1.024e-3 if lines else peak
     assert process.returncode == 0, arguments
     return time.perf_counter() - started, peak

@@ -64,11 +64,11 @@ def _assert_same(whole, killed) -> None:
     assert_same_state(whole, killed)
     for name in ("loss", "keys", "effective_rank"):
         ours, theirs = (
-            [(row["step"], row[name]) for row in rows(it, name)] for it in (killed, whole)
+            [(row["step"], row[name]) for row in rows(run, name)] for run in (killed, whole)
         )
         assert ours == theirs, (
             name,
-            [it for it in ours + theirs if (it in ours) != (it in theirs)],
+            [row for row in ours + theirs if (row in ours) != (row in theirs)],
         )
 
 

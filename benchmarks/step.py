@@ -60,7 +60,7 @@ def _host_time(world: World, shards: Path, chunk_size: int, rounds: int) -> list
                     step.inputs.stage_chunk(number)
                 copying += time.thread_time() - before
             seconds = time.process_time() - started, copying
-            times.append([1e6 * it / (steps * batch_size) for it in seconds])
+            times.append([1e6 * taken / (steps * batch_size) for taken in seconds])
     return times[1:]
 
 

@@ -51,7 +51,7 @@ def _best_layout(
         return layouts[0]
     probe = replace(work, warmup=2, steps=4)
     rates = {layout: run(probe, layout) for layout in layouts}
-    print(f"({name}: {', '.join(f'{rate:,.0f} at {it}' for it, rate in rates.items())})")
+    print(f"({name}: {', '.join(f'{rate:,.0f} at {layout}' for layout, rate in rates.items())})")
     return max(rates, key=rates.get)
 
 
@@ -67,7 +67,9 @@ def _race(inputs: Inputs, work: Work, layouts: list[Layout], rounds: int) -> Rat
         runs["bare"] = partial(peer, "bare")
         field = {}
         for name, run in runs.items():
-            choices = [replace(it, workers=0) if name == "bare" else it for it in layouts]
+            choices = [
+                replace(layout, workers=0) if name == "bare" else layout for layout in layouts
+            ]
             if name in inputs.layouts:
                 choices = [Layout.parse(inputs.layouts[name])]
             best = _best_layout(name, run, work, list(dict.fromkeys(choices)))

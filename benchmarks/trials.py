@@ -48,7 +48,7 @@ def trial(recipe: str, home: Path) -> str:
             "wandb.mode": "disabled",
         }
         settings = [f"{key}={value}" for key, value in common.items()]
-        settings += [it for word in words for it in _spelt_out(word)]
+        settings += [setting for word in words for setting in _spelt_out(word)]
         try:
             run = dist_ssl.train(preset, settings)
         except (dist_ssl.Failure, RuntimeError) as fault:
@@ -68,13 +68,15 @@ def main() -> None:
     parser.add_argument("--home", type=Path, default=Path("build/subsets"), help="keeps subsets")
     parser.add_argument("--jobs", type=int, default=1, help="trials at a time")
     options = parser.parse_args()
-    subsets = {it.split()[0] for it in options.recipes}
+    subsets = {recipe.split()[0] for recipe in options.recipes}
     if unknown := subsets - set(SUBSETS):
         parser.error(f"no such subset: {', '.join(unknown)}")
     for name in subsets:
         prepared(name, options.cifar, options.home)
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-        for done in as_completed(pool.submit(trial, it, options.home) for it in options.recipes):
+        for done in as_completed(
+            pool.submit(trial, recipe, options.home) for recipe in options.recipes
+        ):
             print(done.result(), flush=True)
 
 

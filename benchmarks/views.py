@@ -34,22 +34,22 @@ def _compare(jpegs: list[bytes], size: int, blur: float, batch: int, repeats: in
     def lightly() -> None:
         for part in batches:
             torch.utils.data.default_collate(
-                [theirs(Image.open(io.BytesIO(it)).convert("RGB")) for it in part]
+                [theirs(Image.open(io.BytesIO(jpeg)).convert("RGB")) for jpeg in part]
             )
 
     def ours(colour: bool) -> None:
         for part in batches:
             seeds = np.random.default_rng().integers(0, 2**62, (len(part), 2))
-            for place, (it, draws) in enumerate(zip(part, cutter.draws(seeds), strict=True)):
-                crops[0, place], crops[1, place] = cutter.cut(Photo(it), draws)
+            for place, (jpeg, draws) in enumerate(zip(part, cutter.draws(seeds), strict=True)):
+                crops[0, place], crops[1, place] = cutter.cut(Photo(jpeg), draws)
             for view in range(2 * colour):
                 parameters = torch.from_numpy(draw_parameters(views, view, seeds[:, view])).float()
                 augment(torch.from_numpy(crops[view, : len(part)]), parameters)
 
     def decoding() -> None:
         """Whole images to arrays, with no regard to EXIF or colour profiles."""
-        for it in jpegs:
-            simplejpeg.decode_jpeg(it)
+        for jpeg in jpegs:
+            simplejpeg.decode_jpeg(jpeg)
 
     works = {
         "lightly": lightly,
@@ -74,7 +74,7 @@ def _tile(photo: bytes, side: int, bands: int, compression: str) -> bytes:
 def compare_deep(
     photos: list[bytes], side: int, bands: int, compression: str, repeats: int
 ) -> None:
-    tiles = [_tile(it, side, bands, compression) for it in photos]
+    tiles = [_tile(photo, side, bands, compression) for photo in photos]
     ranges = ((0, 4095),) * bands
     pixels = PixelFormat(False, False, "uint16", ("integer",), bands, ranges=ranges, colour=False)
     cutter = RandomCrops(Views(size=224), pixels=pixels)
@@ -82,12 +82,12 @@ def compare_deep(
 
     def ours() -> None:
         seeds = np.random.default_rng().integers(0, 2**62, (len(tiles), 2))
-        for place, (it, draws) in enumerate(zip(tiles, cutter.draws(seeds), strict=True)):
-            crops[0, place], crops[1, place] = cutter.cut(Photo(it), draws)
+        for place, (encoded, draws) in enumerate(zip(tiles, cutter.draws(seeds), strict=True)):
+            crops[0, place], crops[1, place] = cutter.cut(Photo(encoded), draws)
 
     def bare() -> None:
-        for it in tiles:
-            tifffile.imread(io.BytesIO(it), maxworkers=1)
+        for encoded in tiles:
+            tifffile.imread(io.BytesIO(encoded), maxworkers=1)
 
     works = {"decoding and two crops": ours, "tifffile alone": bare}
     timed = {name: lambda work=work: len(tiles) / seconds(work) for name, work in works.items()}

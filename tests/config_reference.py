@@ -22,7 +22,10 @@ def _shown(value):
 
 def _section(prefix, model, names):
     fields = model.model_fields
-    rows = [[f"`{prefix}{it}`", _shown(fields[it].default), fields[it].description] for it in names]
+    rows = [
+        [f"`{prefix}{name}`", _shown(fields[name].default), fields[name].description]
+        for name in names
+    ]
     return _table(["key", "default", "meaning"], rows)
 
 
@@ -31,14 +34,14 @@ def _methods():
     configs = [build_config({"method": {"name": name}}).saved() for name in kinds]
     kinds["module:Class"] = own = methods.with_args(methods.MethodSettings)
     configs.append(Config(method=own()).saved())
-    fields = [it for kind in kinds.values() for it in kind.model_fields.items()]
+    fields = [field for kind in kinds.values() for field in kind.model_fields.items()]
     meanings = {}
     for name, field in fields:
         meanings[name] = meanings.get(name) or field.description
     defaults = [
         [
             f"`{section}.{key}`",
-            *(_shown(it[section][key]) if key in it[section] else "" for it in configs),
+            *(_shown(config[section][key]) if key in config[section] else "" for config in configs),
         ]
         for section, keys in (
             ("method", list(meanings)[1:]),

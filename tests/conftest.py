@@ -26,7 +26,7 @@ def pytest_addoption(parser):
 def own_environment(tmp_path_factory, request):
     """No test sees the developer's keys, caches or, unless it asks for one, GPU."""
     home = tmp_path_factory.mktemp("home")
-    for name in [it for it in os.environ if it.startswith("WANDB_")]:
+    for name in [name for name in os.environ if name.startswith("WANDB_")]:
         if name not in ENVIRONMENT:
             del os.environ[name]
     for name in ("XDG_CACHE_HOME", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR"):

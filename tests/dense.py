@@ -26,7 +26,7 @@ def query_key(queries, keys, temperature):
     (q1, q2), (k1, k2) = F.normalize(queries).chunk(2), F.normalize(keys.detach()).chunk(2)
     images = torch.arange(len(q1), device=queries.device)
     directions = (q1 @ k2.T / temperature, q2 @ k1.T / temperature)
-    return torch.cat([F.cross_entropy(it, images, reduction="none") for it in directions])
+    return torch.cat([F.cross_entropy(logits, images, reduction="none") for logits in directions])
 
 
 def cosine(feats, projs):

@@ -30,13 +30,13 @@ def the_process():
     """All that a call could leave behind."""
     process = psutil.Process()
     return {
-        "handlers": [signal.getsignal(it) for it in signal.Signals],
+        "handlers": [signal.getsignal(number) for number in signal.Signals],
         "mask": signal.pthread_sigmask(signal.SIG_BLOCK, []),
         "environment": dict(os.environ),
         "path and arguments": [*sys.path, *sys.argv],
-        "threads": {it.name for it in threading.enumerate()},
+        "threads": {thread.name for thread in threading.enumerate()},
         "children": process.children(recursive=True),
-        "files": [it.path for it in process.open_files()],
+        "files": [file.path for file in process.open_files()],
         "generators": (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[2]),
         "torch": (torch.get_float32_matmul_precision(), torch.backends.cudnn.benchmark),
         "group": dist.is_initialized(),
@@ -102,7 +102,7 @@ def train_own_parts(run_dir, overrides, own_group=False, **parts):
         dist.init_process_group("gloo", f"file://{run_dir}.group", rank=rank, world_size=size)
     torch.manual_seed(dist.get_rank() if own_group else 0)  # The first rank's weights count.
     parts = {"backbone": Small(dropout=0.2), "dataset": Pictures(), **parts}
-    before = {key: it.clone() for key, it in parts["backbone"].state_dict().items()}
+    before = {key: tensor.clone() for key, tensor in parts["backbone"].state_dict().items()}
     settings = {"run_dir": run_dir, "views.transform": speckle, "train.precision": "fp64"}
     run = dist_ssl.train(TINY, settings | overrides, **parts)
     assert run.step == overrides.get("train.stop_at_step", 10) and run.path == run_dir
@@ -193,7 +193,7 @@ dist_ssl.train(TINY, settings | more, backbone=Net(), dataset=Noise())
 
 
 def test_a_notebook_is_interrupted_saves_goes_on_and_shows_its_curves(tmp_path):
-    cells = [nbformat.v4.new_code_cell(it.replace("TINY", repr(str(TINY)))) for it in CELLS]
+    cells = [nbformat.v4.new_code_cell(cell.replace("TINY", repr(str(TINY)))) for cell in CELLS]
     notebook = nbformat.v4.new_notebook(cells=cells)
     client = nbclient.NotebookClient(
         notebook, timeout=120, allow_errors=True, resources={"metadata": {"path": tmp_path}}
@@ -207,7 +207,9 @@ def test_a_notebook_is_interrupted_saves_goes_on_and_shows_its_curves(tmp_path):
     interrupter.start()
     client.execute()
     interrupter.join()
-    errors = [[it.ename for it in cell.outputs if "ename" in it] for cell in notebook.cells]
+    errors = [
+        [output.ename for output in cell.outputs if "ename" in output] for cell in notebook.cells
+    ]
     assert errors == [[], ["KeyboardInterrupt"], []], notebook
     assert "<polyline" in notebook.cells[2].outputs[-1].data["text/html"]
     assert status(tmp_path / "run")["state"] == "paused"

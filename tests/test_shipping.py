@@ -29,7 +29,7 @@ def test_the_demo_and_the_presets_from_a_wheel(tmp_path):
     shell(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, wheel)
     presets = site / "dist_ssl/presets"
     assert (
-        sorted(str(it.relative_to(presets))[:-5] for it in presets.rglob("*.yaml"))
+        sorted(str(path.relative_to(presets))[:-5] for path in presets.rglob("*.yaml"))
         == preset_names()
     )
     # The installed copy's demo, cut to half its length.
@@ -43,7 +43,7 @@ def test_the_demo_and_the_presets_from_a_wheel(tmp_path):
     assert after > before + 2 and status(tmp_path / "dist-ssl-demo/run")["step"] == 115
 
 
-@pytest.mark.parametrize("name", [it for it in preset_names() if "/" in it])
+@pytest.mark.parametrize("name", [name for name in preset_names() if "/" in name])
 def test_a_preset_takes_a_step(tmp_path, shards, name):
     small = ["views.size=32", "train.batch_size=4", "train.steps=1", "optim.warmup_epochs=0"]
     small += ["views.small_size=16", "method.hidden_dim=32", "method.out_dim=16", "data.workers=0"]
@@ -61,11 +61,16 @@ def test_the_image_pins_every_dependency():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
     wanted = project["dependencies"] + [
-        it for name in Requirement(*extras["all"]).extras for it in extras[name]
+        requirement for name in Requirement(*extras["all"]).extras for requirement in extras[name]
     ]
     lines = (ROOT / "docker/requirements.txt").read_text().splitlines()[1:]
-    pins = {canonicalize_name(name): version for name, version in (it.split("==") for it in lines)}
-    assert all(pins[canonicalize_name(it.name)] in it.specifier for it in map(Requirement, wanted))
+    pins = {
+        canonicalize_name(name): version for name, version in (line.split("==") for line in lines)
+    }
+    assert all(
+        pins[canonicalize_name(requirement.name)] in requirement.specifier
+        for requirement in map(Requirement, wanted)
+    )
 
 
 def test_the_docker_job_passes_the_key_by_name_only(tmp_path):
@@ -83,7 +88,9 @@ def test_the_docker_job_passes_the_key_by_name_only(tmp_path):
     )
     assert {"RDZV_CONF", "WANDB_PROJECT", "--device", "IPC_LOCK", "memlock=-1"} <= set(words)
     assert "WANDB_DIR" not in words
-    assert sum(bool(re.match(r"(TORCHINDUCTOR|TRITON)_CACHE_DIR=/runs/", it)) for it in words) == 2
+    assert (
+        sum(bool(re.match(r"(TORCHINDUCTOR|TRITON)_CACHE_DIR=/runs/", word)) for word in words) == 2
+    )
     no_rdma = environment | {"RDMA_DEVICES": str(tmp_path / "absent")}
     assert "--device" not in shell(*script, "run_dir=/runs/a", env=no_rdma)
     assert subprocess.run(script, env=environment, capture_output=True).returncode == 2
@@ -105,7 +112,7 @@ def test_the_kubernetes_job_hangs_together():
     service, job = yaml.safe_load_all((ROOT / "launch/kubernetes.yaml").read_text())
     pod = job["spec"]["template"]["spec"]
     (container,) = pod["containers"]
-    environment = {it["name"]: it.get("value") for it in container["env"]}
+    environment = {variable["name"]: variable.get("value") for variable in container["env"]}
     assert (
         environment["MASTER_ADDR"] == f"{job['metadata']['name']}-0.{service['metadata']['name']}"
     )
@@ -115,10 +122,14 @@ def test_the_kubernetes_job_hangs_together():
     assert int(environment["NNODES"]) == job["spec"]["completions"] == job["spec"]["parallelism"]
     assert 30 < int(environment["GRACE_SECONDS"]) < pod["terminationGracePeriodSeconds"]
     config = load_config(container["args"][1], container["args"][2:])
-    assert config.run_dir.startswith("s3://") and all("emptyDir" in it for it in pod["volumes"])
-    assert [it["name"] for it in container["volumeMounts"]] == [it["name"] for it in pod["volumes"]]
+    assert config.run_dir.startswith("s3://") and all(
+        "emptyDir" in volume for volume in pod["volumes"]
+    )
+    assert [mount["name"] for mount in container["volumeMounts"]] == [
+        volume["name"] for volume in pod["volumes"]
+    ]
 
-    (scratch,) = [it["emptyDir"] for it in pod["volumes"] if it["name"] == "scratch"]
+    (scratch,) = [volume["emptyDir"] for volume in pod["volumes"] if volume["name"] == "scratch"]
     requests = container["resources"]["requests"]
     assert config.data.cache_size < 0.9 * int(scratch["sizeLimit"].removesuffix("Gi")) * 2**30
     assert requests["ephemeral-storage"] == scratch["sizeLimit"] and {"cpu", "memory"} < {*requests}
@@ -127,7 +138,9 @@ def test_the_kubernetes_job_hangs_together():
 
 def test_slurm_asks_for_memory_and_time_and_the_image_has_the_verbs_libraries():
     script = (ROOT / "launch/slurm.sh").read_text()
-    grace, warning = (re.search(rf"{it}(\d+)", script)[1] for it in ("GRACE_SECONDS:-", "USR1@"))
+    grace, warning = (
+        re.search(rf"{prefix}(\d+)", script)[1] for prefix in ("GRACE_SECONDS:-", "USR1@")
+    )
     assert "\n#SBATCH --mem=0\n" in script and 30 < int(grace) < int(warning)
     words = (ROOT / "docker/Dockerfile").read_text().split()
     assert {"libibverbs1", "ibverbs-providers"} <= set(words)
@@ -142,7 +155,7 @@ def test_slurm_sees_progress_in_a_bucket(tmp_path, s3, unbroken):
         "PATH": f"{tmp_path}:{os.environ['PATH']}",
         "PYTHON": sys.executable,
     }
-    environment |= {f"SLURM_{it}": "1" for it in ("JOB_ID", "JOB_NUM_NODES", "CPUS_ON_NODE")}
+    environment |= {f"SLURM_{name}": "1" for name in ("JOB_ID", "JOB_NUM_NODES", "CPUS_ON_NODE")}
     script = ["bash", ROOT / "launch/slurm.sh", "demo", "run_dir=s3://bucket/run"]
     shell(*script, cwd=work, env=environment | {"MASTER_ADDR": "127.0.0.1"})
     (launches,) = work.iterdir()

@@ -28,8 +28,8 @@ def test_a_stored_run_resumes_to_the_same_end(tmp_path, stored):
     for pause in ("train.stop_at_step=5", "train.stop_at_step=null"):
         assert "Resuming" in Job(*command, pause).succeeds().stderr
     ours, theirs = (
-        load_backbone(it, backbone=Small().double())[0]
-        for it in (run, stored / "final.safetensors")
+        load_backbone(model, backbone=Small().double())[0]
+        for model in (run, stored / "final.safetensors")
     )
     assert isinstance(load_backbone(run)[0], Small)
     assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=1e-8)

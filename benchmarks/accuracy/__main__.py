@@ -31,7 +31,7 @@ def scored(folder: Path, data: Path, *, whole_curve: bool) -> Scored:
     run, kept = json.loads((folder / TIMES).read_text()), folder / "points.json"
     if not kept.exists():
         config, saved = load_config(run["recipe"][0], run["recipe"][1:]), [*run["saved"].items()]
-        sets = [decoded(data / "images" / it, data / f"{it}.npz") for it in SPLITS]
+        sets = [decoded(data / "images" / split, data / f"{split}.npz") for split in SPLITS]
         points = [
             (seconds, knn_of(folder / weights, config, *sets))
             for weights, seconds in (saved if whole_curve else saved[-1:])
@@ -45,8 +45,8 @@ def report(results: Path) -> None:
     for race, (data, recipes) in RACES.items():
         runs = {
             name: [
-                scored(it.parent, results / data, whole_curve=race in WITH_CURVES and not number)
-                for number, it in enumerate(finished)
+                scored(file.parent, results / data, whole_curve=race in WITH_CURVES and not number)
+                for number, file in enumerate(finished)
             ]
             for name in recipes
             if (finished := sorted(results.glob(f"{race}/{name}/*/{TIMES}")))
@@ -74,7 +74,7 @@ def main() -> None:
     results, parts = options.results.absolute(), options.parts or [*ON_A_CPU, "report"]
     if unknown := set(parts) - {*RACES, *RUNS, "report"}:
         parser.error(f"no such part: {', '.join(unknown)}. The runs are {', '.join(RUNS)}")
-    for run in (it for part in parts for it in RUNS if part in (it, it.partition("/")[0])):
+    for run in (run for part in parts for run in RUNS if part in (run, run.partition("/")[0])):
         race, name, seed = run.split("/")
         if not (results / run / TIMES).exists():
             print(f"Timing {run}", flush=True)

@@ -53,7 +53,7 @@ def train(world: World, config: Config, images: Path, workers: int) -> None:
                 folder.mkdir(parents=True)
                 weights = backbone.state_dict(prefix="backbone.")
                 safetensors.torch.save_file(
-                    {name: it.contiguous() for name, it in weights.items()},
+                    {name: tensor.contiguous() for name, tensor in weights.items()},
                     folder / "model.safetensors",
                 )
 

@@ -35,7 +35,7 @@ RACES = {
             "fast-dropping": f"cifar10/fast {_DROPPING} train.epochs=10 optim.lr=2e-2",
         },
     ),
-    "resnet18": Race("cifar", {name: f"{it} {_ON_A_GPU}" for name, it in _CIFAR.items()}),
+    "resnet18": Race("cifar", {name: f"{recipe} {_ON_A_GPU}" for name, recipe in _CIFAR.items()}),
     # To the score of the published recipe at its full length.
     "full": Race(
         "cifar",

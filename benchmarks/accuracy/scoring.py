@@ -23,8 +23,8 @@ def decoded(folder: Path, cache: Path) -> Images:
     """Of class folders whose images have the views' size already."""
     if not cache.exists():
         files = sorted(folder.glob("*/*"))
-        labels = np.unique([it.parent.name for it in files], return_inverse=True)[1]
-        np.savez(cache, [np.asarray(Image.open(it).convert("RGB")) for it in files], labels)
+        labels = np.unique([file.parent.name for file in files], return_inverse=True)[1]
+        np.savez(cache, [np.asarray(Image.open(file).convert("RGB")) for file in files], labels)
     pixels, labels = map(torch.from_numpy, np.load(cache).values())
     return pixels, labels
 
@@ -35,13 +35,13 @@ def knn_of(weights: Path, config: Config, bank: Images, test: Images) -> float:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     backbone = build_backbone(spec).eval().to(device)
     saved = safetensors.torch.load_file(weights)
-    own = {name: it for name, it in saved.items() if name.startswith("backbone.")}
+    own = {name: tensor for name, tensor in saved.items() if name.startswith("backbone.")}
     nn.ModuleDict({"backbone": backbone}).load_state_dict(own)
     normalise = Normalise(spec.mean, spec.std, device, torch.float32)
 
     @torch.no_grad()
     def labelled(pixels: Tensor, labels: Tensor) -> Labelled:
-        features = torch.cat([backbone(normalise(it)) for it in pixels.to(device).split(128)])
+        features = torch.cat([backbone(normalise(batch)) for batch in pixels.to(device).split(128)])
         return Labelled(features.cpu(), labels, len(labels))
 
     classes = int(bank[1].max()) + 1

@@ -24,13 +24,13 @@ class Scored(NamedTuple):
 
 def print_race(runs: dict[str, list[Scored]]) -> None:
     """`runs` has each recipe's seeds."""
-    seconds = {name: mean(it.seconds for it in seeds) for name, seeds in runs.items()}
-    knn = {name: mean(it.knn for it in seeds) for name, seeds in runs.items()}
+    seconds = {name: mean(seed.seconds for seed in seeds) for name, seeds in runs.items()}
+    knn = {name: mean(seed.knn for seed in seeds) for name, seeds in runs.items()}
     for name, seeds in runs.items():
-        each = ", ".join(f"{it.knn:.1f} in {it.seconds:.0f} s" for it in seeds)
+        each = ", ".join(f"{seed.knn:.1f} in {seed.seconds:.0f} s" for seed in seeds)
         print(f"{name}: kNN {knn[name]:.2f} in {seconds[name]:.1f} s ({each})")
-    for name in (it for it in runs if it.startswith("fast")):
-        for other in (it for it in runs if not it.startswith("fast")):
+    for name in (run for run in runs if run.startswith("fast")):
+        for other in (run for run in runs if not run.startswith("fast")):
             share, gain = seconds[name] / seconds[other], knn[name] - knn[other]
             print(f"=> {name} takes {share:.1%} of the time of {other}, and scores {gain:+.2f}")
 
@@ -43,7 +43,7 @@ def plot_race(runs: dict[str, list[Scored]], file: Path) -> None:
     for name, seeds in runs.items():
         colour = COLOURS[name]
         axes.plot(*zip(*seeds[0].points, strict=True), ".-", color=colour, label=LABELS[name])
-        ends = [it.seconds for it in seeds], [it.knn for it in seeds]
+        ends = [seed.seconds for seed in seeds], [seed.knn for seed in seeds]
         axes.plot(*ends, "o", color=colour, fillstyle="none")
     axes.set(xlabel="Wall time since the command began (s)", ylabel="kNN accuracy (%)", xlim=0)
     axes.spines[["top", "right"]].set_visible(False)

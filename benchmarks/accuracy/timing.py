@@ -39,6 +39,6 @@ def time_run(
     if done.returncode:
         sys.exit(f"The run failed. See {folder / 'log.txt'}.")
     saved = sorted(folder.glob("run/checkpoints/step-*/model.safetensors"))
-    milestones = {str(it.relative_to(folder)): it.stat().st_mtime - started for it in saved}
+    milestones = {str(file.relative_to(folder)): file.stat().st_mtime - started for file in saved}
     result = {"recipe": recipe, "layout": str(layout), "seconds": seconds, "saved": milestones}
     (folder / TIMES).write_text(json.dumps(result, indent=1))

@@ -81,7 +81,9 @@ def test_the_demo_and_then_the_entry_points_torchrun(in_image):
     with subprocess.Popen(in_image(*train, "run_dir=/runs/stopped")) as job:
         wait_for_step(in_image.runs / "stopped", 1)
         (init,) = [
-            it for it in psutil.Process(job.pid).children(recursive=True) if it.name() == "tini"
+            child
+            for child in psutil.Process(job.pid).children(recursive=True)
+            if child.name() == "tini"
         ]
         init.terminate()
         job.wait(60)

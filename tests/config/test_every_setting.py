@@ -73,7 +73,7 @@ def inputs(tmp_path_factory):
     """The settings under which others count, and the values that cannot be guessed."""
     folder, random = tmp_path_factory.mktemp("inputs"), np.random.default_rng(0)
     photos, test_photos = (
-        files.write_photos(folder / f"{it}", 12, first_seed=it) for it in (0, 99)
+        files.write_photos(folder / f"{seed}", 12, first_seed=seed) for seed in (0, 99)
     )
     (tiles := folder / "tiles").mkdir()
     members = []
@@ -83,7 +83,9 @@ def inputs(tmp_path_factory):
         members += zip((f"{number}.a.png", f"{number}.b.png"), views, strict=True)
         members.append((f"{number}.json", json.dumps({"x": number % 2, "y": number % 3}).encode()))
     (folder / "two.tar").write_bytes(files.tar_bytes(members))
-    weights = {f"{part}.{key}": it for part in "ab" for key, it in Small().state_dict().items()}
+    weights = {
+        f"{part}.{key}": tensor for part in "ab" for key, tensor in Small().state_dict().items()
+    }
     safetensors.torch.save_file(weights, both := folder / "both.safetensors")
     safetensors.torch.save_file(Small().state_dict(), one := folder / "one.safetensors")
     two = {"data.train": str(folder / "two.tar"), "data.member": ["a.png"]}
@@ -194,7 +196,9 @@ class Runs:
         timed = ("images_per_s", "data_wait")
         return {
             "weights": hashlib.sha256(weights.read_bytes()).hexdigest(),
-            "rows": [{key: it for key, it in row.items() if key not in timed} for row in rows],
+            "rows": [
+                {key: value for key, value in row.items() if key not in timed} for row in rows
+            ],
             "files": sorted(str(path.relative_to(run)) for path in run.glob("*/*")),
         }, dotted(yaml.safe_load((run / "config.yaml").read_text()))
 

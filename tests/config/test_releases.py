@@ -40,7 +40,7 @@ def released(name, changes=None):
     flat = PRESETS["common"] | PRESETS["differences"][name] | (changes or {})
     if flat["method.name"] != "simclr":
         own = flatten(load_config({"method": {"name": flat["method.name"]}}))
-        flat = {key: it for key, it in flat.items() if key in own}
+        flat = {key: value for key, value in flat.items() if key in own}
     return flat, stored_config(trees.merge({}, *trees.of_overrides(flat)))
 
 

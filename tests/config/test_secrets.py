@@ -55,8 +55,12 @@ KEYS = list(flatten(load_config({}, OWN)))
 
 
 def arguments(secret):
-    nested = dict.fromkeys(NAMES, secret) | {"urls": [it.format(secret) for it in URLS]}
-    return {**nested, "deeper": [nested], "texts": [it.format(secret) for it in ASSIGNMENTS]}
+    nested = dict.fromkeys(NAMES, secret) | {"urls": [template.format(secret) for template in URLS]}
+    return {
+        **nested,
+        "deeper": [nested],
+        "texts": [template.format(secret) for template in ASSIGNMENTS],
+    }
 
 
 @pytest.mark.parametrize("key", KEYS)
@@ -80,7 +84,9 @@ def test_no_message_gives_a_secret_away(secret, form, around):
 
 @given(SECRETS, st.sampled_from(NAMES))
 def test_a_renewed_or_stored_secret_is_the_same_run(secret, name):
-    old, new = (load_config({}, {"model.args": arguments(it)}) for it in ("Zq-earlier", secret))
+    old, new = (
+        load_config({}, {"model.args": arguments(token)}) for token in ("Zq-earlier", secret)
+    )
     with_secret = old.model_dump(mode="json")
     for saved in (old.saved(), with_secret):
         assert check_changes(stored_config(saved), new) == []
@@ -138,7 +144,12 @@ def test_no_file_holds_a_secret(tmp_path, shards):
     assert "Resuming" in said and status(run)["step"] == 3
     written = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     assert (
-        sum(b"host.invalid" in it for path, it in written.items() if path.suffix == ".wandb") == 2
+        sum(
+            b"host.invalid" in content
+            for path, content in written.items()
+            if path.suffix == ".wandb"
+        )
+        == 2
     )
     for secret in secrets:
         assert secret not in said

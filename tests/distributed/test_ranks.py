@@ -91,7 +91,7 @@ def check_batch_norm(world):
     torch.manual_seed(0)
     first, second = [(range(3), range(4)), (range(3, 8), range(4, 7)), ((), [7])][world.rank]
     present = torch.arange(5) < torch.tensor([[len(first)], [len(second)]])
-    own, real = [*first, *(8 + it for it in second)], present.flatten()
+    own, real = [*first, *(8 + number for number in second)], present.flatten()
     kinds = (nn.BatchNorm2d, partial(nn.BatchNorm2d, momentum=None), BatchNormAct2d, Halved)
     for dtype, tolerance in ((torch.float64, 1e-10), (torch.float32, 1e-4), (torch.bfloat16, 0.1)):
         for kind in kinds:

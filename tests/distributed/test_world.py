@@ -49,7 +49,9 @@ class Collectives(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if function.namespace == "c10d":
-            group = dist.ProcessGroup.unbox(next(it for it in args if hasattr(it, "_type")))
+            group = dist.ProcessGroup.unbox(
+                next(argument for argument in args if hasattr(argument, "_type"))
+            )
             self.calls[self.names.get(group.group_name, "host")] += 1
         return function(*args, **(kwargs or {}))
 
@@ -104,5 +106,5 @@ def test_the_interface_is_the_one_by_which_other_nodes_reach_the_rendezvous(monk
     monkeypatch.setenv("MASTER_ADDR", "127.0.1.1")
     assert network.interface_to_rendezvous(lambda own: own) == "lo"
     for name, addresses in psutil.net_if_addrs().items():
-        for own in [it.address for it in addresses if it.family == socket.AF_INET]:
+        for own in [entry.address for entry in addresses if entry.family == socket.AF_INET]:
             assert network.interface_to_rendezvous(lambda _, own=own: own) == name

@@ -56,6 +56,6 @@ def test_a_stored_folder_goes_on(tmp_path, vectors, run, data, part_size):
     for _ in range(2):
         embed(*arguments, [f"eval.part_size={part_size}"], World(CPU))
         after = polars.read_parquet(out).to_dict(as_series=False)
-        torch.testing.assert_close(*(torch.tensor(it["embedding"]) for it in (after, before)))
+        torch.testing.assert_close(*(torch.tensor(table["embedding"]) for table in (after, before)))
         assert after | {"embedding": None} == before | {"embedding": None}
     assert kept.stat().st_mtime_ns == written_at

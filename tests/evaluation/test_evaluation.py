@@ -57,7 +57,10 @@ def test_knn_in_tiles_agrees_with_sklearn(monkeypatch):
     bank, test = blobs(500, 0), blobs(300, 1)
     ours = knn.knn_accuracy(Labelled(*bank, 500), Labelled(*test, 300), 4, 20, World(CPU))
     assert ours == pytest.approx(
-        100 * sklearn_knn(20).fit(*(it.numpy() for it in bank)).score(*(it.numpy() for it in test))
+        100
+        * sklearn_knn(20)
+        .fit(*(tensor.numpy() for tensor in bank))
+        .score(*(tensor.numpy() for tensor in test))
     )
 
 
@@ -154,7 +157,7 @@ def test_embed_writes_each_image_once_with_the_models_features(tmp_path, unbroke
         ranks=3,
     )
     assert sorted(table["path"]) == sorted(
-        str(it.relative_to(photos)) for it in photos.rglob("*.png")
+        str(path.relative_to(photos)) for path in photos.rglob("*.png")
     )
     assert table["shard"] == [f"shard-{int(key) // 25:06d}.tar" for key in table["key"]]
     assert table["label"] == [files.CLASSES.index(path[:3]) for path in table["path"]]

@@ -33,7 +33,9 @@ def test_features_come_at_the_precision_of_the_hardware(shards, unbroken):
     backbone, seen = build_backbone(SPEC), set()
     backbone.register_forward_hook(lambda module, images, output: seen.add(output.dtype))
     blocks = blocks_of(World(CPU), backbone, shards, "bf16")
-    assert seen == {torch.bfloat16} and {it.features.dtype for it in blocks} == {torch.float32}
+    assert seen == {torch.bfloat16} and {block.features.dtype for block in blocks} == {
+        torch.float32
+    }
     extractor, _ = open_extractor(*find_model(unbroken, [], World(CPU)), None, World(CPU), None)
     assert extractor.hardware.precision == "fp32"
 
@@ -46,7 +48,7 @@ def test_batches_that_are_read_back_together_give_the_same_blocks(tmp_path, monk
     for one, other in zip(singly, blocks_of(World(CPU), backbone, data), strict=True):
         assert one.metadata == other.metadata and torch.equal(one.features, other.features)
         assert (one.fingerprints == other.fingerprints).all()
-    assert reads == [3, 3, 2] and sum(len(it.indices) for it in singly) == 59
+    assert reads == [3, 3, 2] and sum(len(block.indices) for block in singly) == 59
 
 
 def exhaust_on_the_last_batch(world, shards):

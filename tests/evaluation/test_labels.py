@@ -40,7 +40,7 @@ def scores(world, run, bank, test, *settings):
 def plain(label, shade):
     """Each of twelve classes has a colour of its own."""
     colour = list(product((20, 120, 220), (20, 220), (20, 220)))[label]
-    return files.encode(Image.new("RGB", (16, 16), tuple(it + shade for it in colour)))
+    return files.encode(Image.new("RGB", (16, 16), tuple(level + shade for level in colour)))
 
 
 @pytest.fixture
@@ -113,7 +113,7 @@ def test_a_copy_of_the_bank_is_scored_by_the_other_images(tmp_path, unbroken, ca
     unit = torch.nn.functional.normalize(model(torch.stack(list(map(preprocess, paths)))))
     nearest = (unit @ unit.T).fill_diagonal_(-1).argmax(1)
     expected = 100 * np.mean(
-        [paths[n].parent == it.parent for n, it in zip(nearest, paths, strict=True)]
+        [paths[n].parent == path.parent for n, path in zip(nearest, paths, strict=True)]
     )
     assert found["knn_top1"] == pytest.approx(expected) and expected < 60
     assert (found["overlap"], found["linear_test_samples"]) == (60, 12)
@@ -135,7 +135,7 @@ def test_the_probe_is_never_scored_on_what_it_trained_on(first, second):
         for rows in map(torch.tensor, (first, second))
     )
     trained, scored = rows_apart(bank, test)
-    in_bank, in_test = (set(it.fingerprints.tolist()) for it in (bank, test))
+    in_bank, in_test = (set(side.fingerprints.tolist()) for side in (bank, test))
     trained, scored = (
         set(bank.fingerprints[trained].tolist()),
         set(test.fingerprints[scored].tolist()),
@@ -145,7 +145,7 @@ def test_the_probe_is_never_scored_on_what_it_trained_on(first, second):
 
 
 def test_k_suits_the_bank_and_is_reported(unbroken, photos, test_photos, capsys):
-    suited = [knn.neighbour_count(None, *it) for it in ((50_000, 10), (350, 10), (350, 70))]
+    suited = [knn.neighbour_count(None, *sizes) for sizes in ((50_000, 10), (350, 10), (350, 70))]
     assert suited == [200, 18, 5]
     assert scores(World(CPU), unbroken, photos, test_photos, "eval.k=500")["knn_k"] == 90
     assert "k = 90" in capsys.readouterr().err

@@ -122,7 +122,9 @@ def test_a_folder_of_version_2_in_a_bucket(embedded, tmp_path, s3):
     old = shutil.copytree(vectors, tmp_path / "old")
     table = pq.read_table(old / "_job.parquet")
     ((name, text),) = table.schema.metadata.items()
-    job = {key: it for key, it in json.loads(text).items() if key not in ("features", "backbone")}
+    job = {
+        key: value for key, value in json.loads(text).items() if key not in ("features", "backbone")
+    }
     table = table.replace_schema_metadata({name: json.dumps(job | {"version": 2})})
     pq.write_table(table, old / "_job.parquet")
     store = open_store(url := "s3://bucket/vectors")

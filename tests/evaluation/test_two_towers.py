@@ -131,7 +131,9 @@ def test_eval_and_search_agree_with_the_features(trained, tmp_path):
 
     prompts = ["an {}", "{} {0}"]
     scores = dist_ssl.evaluate(run, {"eval.test": table.parent, "eval.prompts": prompts})
-    of_prompts = [encode([it.replace("{}", name) for name in files.CLASSES]) for it in prompts]
+    of_prompts = [
+        encode([prompt.replace("{}", name) for name in files.CLASSES]) for prompt in prompts
+    ]
     classes = torch.nn.functional.normalize(sum(map(torch.nn.functional.normalize, of_prompts)))
     predicted = np.array(files.CLASSES)[(images @ classes.numpy().T).argmax(1)]
     truth = [path.partition("/")[0] for path in rows["path"].to_pylist()]

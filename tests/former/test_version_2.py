@@ -74,7 +74,9 @@ def places(name, root):
     """The settings that name a run's data, and its `dataset`."""
     if name == "python":
         return {}, own_data(root)
-    sources = [root / it for it in ("numbers", "table/list.csv", "batches", "hub", "fields.tar")]
+    sources = [
+        root / name for name in ("numbers", "table/list.csv", "batches", "hub", "fields.tar")
+    ]
     return {"data.train": sources, "eval.train": root / "numbers"}, None
 
 
@@ -91,11 +93,13 @@ def test_a_stored_run_goes_on_with_its_samples_labels_and_scores(tmp_path, name,
     assert "afresh" not in capsys.readouterr().err
     unbroken = list(map(json.loads, (stored / "unbroken.jsonl").read_text().splitlines()))
     for key in ("keys", "knn_top1", "knn_error"):
-        ours, theirs = ([row[key] for row in it if key in row] for it in (run.metrics, unbroken))
+        ours, theirs = (
+            [row[key] for row in metrics if key in row] for metrics in (run.metrics, unbroken)
+        )
         assert ours == theirs
     ours, theirs = (
-        load_backbone(it, backbone=Small().double())[0].state_dict()
-        for it in (run, stored / "final.safetensors")
+        load_backbone(model, backbone=Small().double())[0].state_dict()
+        for model in (run, stored / "final.safetensors")
     )
     assert_close(ours, theirs, rtol=0, atol=1e-8)
 
@@ -104,6 +108,6 @@ def test_a_stored_embedding_folder_is_finished_with_its_labels(tmp_path):
     root = unpacked("data.tar.xz", tmp_path / "data")
     vectors = shutil.copytree(STORED / "vectors", tmp_path / "vectors")
     dist_ssl.embed(STORED / "runs/files/run", root / "batches", vectors, {"eval.part_size": 3})
-    ours, theirs = (pq.read_table(it).to_pydict() for it in (vectors, STORED / "whole.parquet"))
+    ours, theirs = (pq.read_table(path).to_pydict() for path in (vectors, STORED / "whole.parquet"))
     np.testing.assert_allclose(ours.pop("embedding"), theirs.pop("embedding"), atol=1e-6)
     assert ours == theirs and set(ours["class_name"]) == {"train", "val"}

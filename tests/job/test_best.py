@@ -83,7 +83,7 @@ def test_scores_on_other_data_are_not_compared(train, photos, capsys):
     kept = (run / "best.safetensors").read_bytes()
     assert_best_is(train([30, 40], {"eval.train": photos}), 6, 40)
     assert "from 30.0% at step 4 to 40.0% at step 6" in capsys.readouterr().err
-    assert [it.read_bytes() for it in run.glob("best-*")] == [kept]
+    assert [file.read_bytes() for file in run.glob("best-*")] == [kept]
 
 
 def test_the_users_own_file_is_never_lost(tmp_path, train):

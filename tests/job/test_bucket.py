@@ -138,7 +138,13 @@ def test_missing_and_damaged_objects(s3, launch, unbroken):
     assert_same_state(run := s3.copy(RUN), unbroken)
     assert column(run, "loss") == column(unbroken, "loss")
     assert len(list(run.glob("checkpoints/damaged-*/state.json"))) == 3
-    assert [checkpoints.read(it).step for it in checkpoints.saved(run).values()] == [2, 4, 6, 8, 10]
+    assert [checkpoints.read(path).step for path in checkpoints.saved(run).values()] == [
+        2,
+        4,
+        6,
+        8,
+        10,
+    ]
 
 
 def test_mistakes_leave_nothing(s3, launch):
@@ -178,7 +184,11 @@ def test_a_distillations_features_outlive_its_node(s3, launch):
     assert s3.names(f"{RUN}/teacher-features")
     assert "samples to see" not in launch(*settings).succeeds().stderr
     assert not s3.names(f"{RUN}/teacher-features")
-    assert not [it for it in s3.requests if it.startswith("PUT") and "teacher-features" in it]
+    assert not [
+        request
+        for request in s3.requests
+        if request.startswith("PUT") and "teacher-features" in request
+    ]
 
 
 @pytest.fixture
@@ -196,7 +206,7 @@ def test_the_run_has_room_before_the_shards_and_a_full_disk_ends_it(
     (shards := tmp_path / "large").mkdir()
     for number in range(40):
         image = files.encode(files.picture(number)) + bytes(100_000)
-        members = [(f"{number}-{it}.png", image) for it in range(7)]
+        members = [(f"{number}-{copy}.png", image) for copy in range(7)]
         (shards / f"{number:02d}.tar").write_bytes(files.tar_bytes(members))
     s3.upload(shards, "set")
     settings = [*LONG, "checkpoint.every_steps=4", "data.lanes=2"]

@@ -41,8 +41,8 @@ def compiled(folder, shards, *settings, ranks, **env):
 def test_a_cold_rank_does_not_run_down_the_timeout(tmp_path, shards):
     job = compiled(tmp_path, shards, "train.timeout=3", ranks=2, COLD_FROM=0, COLD_SECONDS=6)
     # Steps 1 and 5 compile, and so say nothing of the time left.
-    lines = [it for it in job.succeeds().stderr.splitlines() if " loss " in it]
-    assert ["left" in it for it in lines] == [False, True, True, True, False, True]
+    lines = [line for line in job.succeeds().stderr.splitlines() if " loss " in line]
+    assert ["left" in line for line in lines] == [False, True, True, True, False, True]
     train(tmp_path / "eager", shards, *SETTINGS).succeeds()
     assert (tmp_path / "cold").exists()
     assert_same_state(tmp_path / "run", tmp_path / "eager", 1e-8)

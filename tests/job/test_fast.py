@@ -49,7 +49,9 @@ def test_chunks_move_a_run_no_further_than_the_last_bit_of_its_first_weights_doe
         weight.data = weight.data.nextafter(weight.data * 2)
     chunked = bare_step(World(CPU), *settings, "train.chunk_size=3")
     first, *others = (trained(step, 6) for step in (whole, chunked, nudged))
-    by_chunks, by_a_bit = (max((it[key] - first[key]).abs().max() for key in it) for it in others)
+    by_chunks, by_a_bit = (
+        max((other[key] - first[key]).abs().max() for key in other) for other in others
+    )
     assert 1e-8 < by_chunks < 10 * by_a_bit < 1e-4
     # The head's batch norm takes this bias off again, so its gradient is nothing but rounding.
     gradient = whole.state.network.backbone.norm.bias.grad.abs().max()
@@ -65,7 +67,7 @@ def test_a_resume_is_bit_for_bit_and_the_loader_cuts_each_stages_size(tmp_path, 
     settings = [*FAST, "train.precision=bf16", f"views.transform={__name__}:noting_its_side"]
     whole, paused = tmp_path / "whole", tmp_path / "paused"
     sides = Counter(train(whole, shards, *settings, ranks=2).succeeds().stdout.split())
-    assert [sides[it] / 14 for it in ("16", "24", "32")] == [2 * 2 + 6, 2 * 2, 2 * 2]
+    assert [sides[side] / 14 for side in ("16", "24", "32")] == [2 * 2 + 6, 2 * 2, 2 * 2]
     for stop in (4, "null"):
         train(paused, shards, *settings, f"train.stop_at_step={stop}", ranks=2).succeeds()
     assert_same_state(whole, paused)
@@ -83,12 +85,12 @@ def test_a_resume_is_bit_for_bit_and_the_loader_cuts_each_stages_size(tmp_path, 
 )
 def test_stages(start, size, patch, sides):
     views = Views(size=size, start_size=start, small_crops=1, small_size=8)
-    assert sizes_by_stage(views, patch) == [[it, it, 8] for it in sides]
+    assert sizes_by_stage(views, patch) == [[side, side, 8] for side in sides]
 
 
 def test_a_short_run_still_ends_at_full_size():
     step = bare_step(World(CPU), *FAST, "train.steps=2")
-    assert [step.sizes.at(it)[0] for it in range(2)] == [24, 32]
+    assert [step.sizes.at(number)[0] for number in range(2)] == [24, 32]
 
 
 def test_the_student_gets_a_new_half_of_each_views_patches_and_the_teacher_all():
@@ -98,7 +100,7 @@ def test_the_student_gets_a_new_half_of_each_views_patches_and_the_teacher_all()
     for vit in (network.backbone, network.teacher):
         vit.norm_pre.register_forward_hook(lambda *call: given.append(call[2]))
     step(random_batch(step))
-    assert [it.shape[1] for it in given] == [1 + 8, 1 + 16]
+    assert [views.shape[1] for views in given] == [1 + 8, 1 + 16]
     kept = (given[0][:, :, None] == whole[0][:, None]).all(3).any(1)
     assert kept[:, 0].all() and (kept.sum(1) == 9).all()
     assert len(kept.unique(dim=0)) == 28 and kept.any(0).all()

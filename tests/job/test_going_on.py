@@ -37,10 +37,10 @@ def test_longer_and_then_more_images_and_longer_again(tmp_path, shards):
     still = ["optim.lr=1e-30", "train.stop_at_step=1", f"run_dir={tmp_path / 'still'}"]
     assert "91 samples" in Job(*more, *still).succeeds().stderr
     old, new = (
-        safetensors.torch.load_file(max(it.glob("checkpoints/step-*")) / "model.safetensors")
-        for it in (run, tmp_path / "still")
+        safetensors.torch.load_file(max(folder.glob("checkpoints/step-*")) / "model.safetensors")
+        for folder in (run, tmp_path / "still")
     )
-    for name in (it for it in old if it.endswith("weight")):
+    for name in (name for name in old if name.endswith("weight")):
         # The teacher follows its student by a hundredth of their distance.
         torch.testing.assert_close(new[name], old[name], rtol=0, atol=0.01 * ("teacher" in name))
     assert {"teacher.0.weight", "method.predictor.0.weight"} <= old.keys()
@@ -54,7 +54,7 @@ def test_longer_and_then_more_images_and_longer_again(tmp_path, shards):
 
 
 def test_what_cannot_go_on_is_told_so(tmp_path, shards, photos, unbroken):
-    branch, more = (f"train.{it}_from={unbroken}" for it in ("branch", "continue"))
+    branch, more = (f"train.{way}_from={unbroken}" for way in ("branch", "continue"))
     assert "train.continue_from" in train(tmp_path / "a", photos, branch).fails()
     assert "method.out_dim was" in train(tmp_path / "b", photos, more, "method.out_dim=4").fails()
     assert "to null" in train(tmp_path / "c", shards, more, branch).fails()

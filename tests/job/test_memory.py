@@ -10,7 +10,7 @@ import dist_ssl
 from tests.rigs.jobs import Job, status
 from tests.rigs.runs import TINY, assert_same_state, train
 
-SMALL, UNNORMED = (f"model.backbone=tests.rigs.plugins:{it}" for it in ("Small", "Unnormed"))
+SMALL, UNNORMED = (f"model.backbone=tests.rigs.plugins:{name}" for name in ("Small", "Unnormed"))
 
 
 def test_with_batch_norm_one_message_gives_a_size_that_fits(tmp_path, shards):

@@ -55,7 +55,7 @@ def test_tiles_go_through_pack_two_ranks_embed_and_export(tmp_path):
     tiles, shards = write_tiles(tmp_path / "tiles", images), tmp_path / "shards"
     Job("pack", tiles, shards).succeeds()
     settings = {"train.precision": "fp64", "eval.every_epochs": 1, "data.workers": 1}
-    words = [f"{key}={it}" for key, it in (QUICK | settings).items()]
+    words = [f"{key}={value}" for key, value in (QUICK | settings).items()]
     run = tmp_path / "two"
     job = Job("train", TINY, f"data.train={shards}", f"run_dir={run}", *words, ranks=2).succeeds()
     assert "Pixels: 6 channels of uint16; range " in job.stderr
@@ -110,7 +110,7 @@ def test_a_run_on_dicom_slices_exports_to_onnx_with_one_channel(tmp_path):
             scan.RescaleSlope, scan.RescaleIntercept = 1, -1024
         scan.save_as(folder / f"{number}.dcm", enforce_file_format=True)
     run = train(tmp_path, folder, settings={"eval.every_epochs": 1})
-    assert not any(b"Hidden" in it.read_bytes() for it in run.path.rglob("*") if it.is_file())
+    assert not any(b"Hidden" in file.read_bytes() for file in run.path.rglob("*") if file.is_file())
     preprocess = load_backbone(run)[1]
     assert preprocess.spec.pixels.ranges == (pytest.approx((-1024, 2500), abs=120),)
     session = onnxruntime.InferenceSession(dist_ssl.export(run, tmp_path / "backbone.onnx"))

@@ -56,6 +56,8 @@ def killed_in_step_7(*arguments):
         turns = iter([between_passes, die] if step.state.step == 6 else [])
         return take_step(step, batch, lambda: next(turns, between_passes)())
 
-    run_dir = Path(next(it for it in arguments if "run_dir=" in str(it)).partition("=")[2])
+    run_dir = Path(
+        next(argument for argument in arguments if "run_dir=" in str(argument)).partition("=")[2]
+    )
     Step.__call__ = mortal
     jobs.run_cli(*arguments)

@@ -151,7 +151,7 @@ def test_a_non_finite_loss_stops_the_run_and_a_branch_goes_on(tmp_path, shards):
     message = train(tmp_path / "run", shards, *settings, ranks=2, env={"NAN_AT": 5}).fails(1)
     assert "step 5" in message and "train.branch_from" in message
     assert list(checkpoints.saved(tmp_path / "run")) == [2, 4]
-    assert all(it.isfinite().all() for it in final_state(tmp_path / "run").values())
+    assert all(tensor.isfinite().all() for tensor in final_state(tmp_path / "run").values())
 
     branch = [TROUBLED, f"train.branch_from={tmp_path}/run/checkpoints/step-00000004"]
     train(tmp_path / "whole", shards, TROUBLED, ranks=2).succeeds()

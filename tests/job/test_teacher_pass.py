@@ -57,7 +57,7 @@ def test_each_image_and_stand_in_gets_its_own_teachers_feature(tmp_path, images,
     monkeypatch.setattr(Distill, "encode", watched)
     settings = dict(map(read_override, [*SETTINGS, "train.chunk_size=25"]))
     run = dist_ssl.train(TINY, settings | {"run_dir": tmp_path, "data.train": images})
-    samples, targets = (torch.cat(it[-12:]) for it in zip(*seen, strict=True))
+    samples, targets = (torch.cat(parts[-12:]) for parts in zip(*seen, strict=True))
     paths = np.array(sorted(images.glob("*/*")))[samples]
     assert run.metrics[-1]["bad_samples"] == 1 and images / BAD not in paths
     assert len(set(paths)) == IMAGES - 1 and len(paths) == IMAGES
@@ -104,7 +104,7 @@ def test_nodes_with_no_shared_folder_send_each_other_their_parts(tmp_path, image
         node.mkdir()
     command = arguments("run", images, *SETTINGS)
     Job(*command, "train.stop_at_step=2", ranks=2, cwd=nodes).succeeds()
-    first, second = ([it.read_bytes() for it in parts(node / "run")] for node in nodes)
+    first, second = ([part.read_bytes() for part in parts(node / "run")] for node in nodes)
     assert first == second and len(first) == 5
     shutil.rmtree(nodes[1] / "run")
     assert to_see(Job(*command, ranks=2, cwd=nodes).succeeds()) == 0

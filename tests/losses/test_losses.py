@@ -24,7 +24,7 @@ def randn(*shape, seed=0):
 def assert_same_with_gradient(ours, reference, rows):
     assert_close(ours, reference, rtol=1e-9, atol=1e-9)
     upstream = randn(*ours.shape, seed=1)
-    gradients = [torch.autograd.grad(it, rows, upstream)[0] for it in (ours, reference)]
+    gradients = [torch.autograd.grad(loss, rows, upstream)[0] for loss in (ours, reference)]
     assert_close(*gradients, rtol=1e-8, atol=1e-8)
 
 

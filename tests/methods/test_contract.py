@@ -94,7 +94,7 @@ def test_metrics_and_dropout_in_heads_are_the_same_on_any_layout(tmp_path, shard
     train(spread, shards, *settings, "train.chunk_size=5", ranks=3).succeeds()
     assert_same_state(alone, spread, 1e-10)
     assert column(spread, "brightness") == pytest.approx(column(alone, "brightness"), abs=1e-12)
-    assert column(spread, "twice") == pytest.approx([2 * it for it in column(alone, "loss")])
+    assert column(spread, "twice") == pytest.approx([2 * loss for loss in column(alone, "loss")])
     assert column(spread, "one") == [1, 1]
 
 

@@ -55,7 +55,8 @@ def dense_step(network, chunk):
 def test_a_step_has_the_loss_gradients_and_centres_of_the_dense_formulas(more, monkeypatch):
     monkeypatch.setattr(dinov2, "_ROWS_AT_ONCE", 4)
     step, whole = (
-        bare_step(World(CPU), *DINOV2, *more, *it) for it in ([], ["train.chunk_size=14"])
+        bare_step(World(CPU), *DINOV2, *more, *chunking)
+        for chunking in ([], ["train.chunk_size=14"])
     )
     before, network = copy.deepcopy(trained(step)), whole.state.network
     network.load_state_dict(before)
@@ -68,7 +69,7 @@ def test_a_step_has_the_loss_gradients_and_centres_of_the_dense_formulas(more, m
     result = step(batch)
     assert_close((result.loss, result.metrics), (loss, losses), rtol=0, atol=1e-10)
     ours, expected = (
-        {name: it.grad for name, it in each.named_parameters() if it.requires_grad}
+        {name: weight.grad for name, weight in each.named_parameters() if weight.requires_grad}
         for each in (step.state.network, network)
     )
     assert_close(ours, expected, rtol=0, atol=1e-9)
@@ -85,7 +86,7 @@ def one_mask_at_a_time(side, generator):
         height, width = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
         failures += 1
         if max(height, width) < side:
-            top, left = (generator.randint(0, side - it) for it in (height, width))
+            top, left = (generator.randint(0, side - length) for length in (height, width))
             block = {(top + y) * side + left + x for y in range(height) for x in range(width)}
             if len(hidden) < len(hidden | block) <= budget:
                 hidden, failures = hidden | block, 0
@@ -121,7 +122,9 @@ def test_new_heads_on_a_frozen_backbone_in_bf16_with_nothing_masked():
     settings += ["method.mask_probability=0"]
     step = bare_step(World(CPU), *DINOV2, *settings)
     state, method = trained(step), step.state.network.method
-    assert all(it.isfinite().all() for it in state.values()) and not method.patch_centre.any()
+    assert (
+        all(tensor.isfinite().all() for tensor in state.values()) and not method.patch_centre.any()
+    )
 
 
 def test_koleo_of_equal_rows_has_a_finite_gradient():

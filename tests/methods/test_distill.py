@@ -76,7 +76,7 @@ def test_the_teacher_stays_out_of_checkpoints_and_may_not_change(tmp_path, shard
     teacher.write_bytes(vit.read_bytes())
     distil(tmp_path / "run", shards, teacher, **{"train.stop_at_step": 1})
     parts = {".".join(key.split(".")[:2]) for key in final_state(tmp_path / "run")}
-    assert {it for it in parts if not it.startswith("backbone.")} == {
+    assert {name for name in parts if not name.startswith("backbone.")} == {
         "method.projector",
         "method.centre",
     }
@@ -122,7 +122,9 @@ def test_views_reach_a_sensors_teacher_on_its_own_scale(tmp_path):
     state = set_up(config, dataset, Origin(), Hardware(config.train, CPU), world).step.state
     module, preprocess = dist_ssl.load_backbone(teacher)
     assert state.spec.pixels.ranges != preprocess.spec.pixels.ranges
-    ours, theirs = (it(dim / "0.tif")[None] for it in (Preprocess(state.spec, "crop"), preprocess))
+    ours, theirs = (
+        prepare(dim / "0.tif")[None] for prepare in (Preprocess(state.spec, "crop"), preprocess)
+    )
     assert_close(state.network.frozen_teacher.of_views(ours).pooled, module(theirs).detach())
 
 

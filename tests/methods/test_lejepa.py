@@ -37,9 +37,9 @@ def test_autocast_does_not_lower_the_precision():
 
 def test_directions_cover_the_sphere_and_follow_step_and_seed():
     clocks = CLOCK, CLOCK, Clock(4, 9, 3), Clock(3, 9, 3, seed=1)
-    first, again, *others = (directions_at(it, 20000, torch.ones(4)) for it in clocks)
+    first, again, *others = (directions_at(clock, 20000, torch.ones(4)) for clock in clocks)
     assert torch.equal(first, again)
-    assert all((first * it).sum(1).mean().abs() < 0.02 for it in others)
+    assert all((first * other).sum(1).mean().abs() < 0.02 for other in others)
     assert_close(first.T @ first / 20000, torch.eye(4) / 4, rtol=0, atol=0.01)
     assert_close(first.pow(4).mean(), torch.tensor(1 / 8), rtol=0, atol=0.003)
 

@@ -82,7 +82,7 @@ def test_a_method_may_take_a_single_view(tmp_path, shards):
     settings = {"run_dir": tmp_path, "data.train": shards, "views.size": 32, "train.steps": 2}
     settings |= {"model.backbone": "timm/test_vit", "views.main_crops": 1, "train.chunk_size": 5}
     run = dist_ssl.train(TINY, settings | {"method.name": "tests.rigs.plugins:FillsInOneView"})
-    row = next(it for it in run.metrics if "loss" in it)
+    row = next(row for row in run.metrics if "loss" in row)
     assert {"spread", "other_similarity"} <= row.keys() and "partner_similarity" not in row
     report = (tmp_path / "report.html").read_text()
     assert "Augmented views" in report and "other_similarity" in report

@@ -11,7 +11,7 @@ from tests import dense
 
 
 def expected_loss(name, method, views, teacher_views):
-    rows = [method.projector(it) for it in views]
+    rows = [method.projector(view) for view in views]
     if name in ("simclr", "dcl"):
         loss = dense.nt_xent if name == "simclr" else dense.decoupled
         pairs = [(0, 1), (1, 2), (0, 3), (1, 4)]
@@ -20,8 +20,10 @@ def expected_loss(name, method, views, teacher_views):
     targets, rows = torch.cat(list(teacher)).detach(), list(map(method.predictor, rows))
     queries = [torch.cat([rows[a], rows[b]]) for a, b in [(0, 1), (2, 2), (3, 3), (4, 4)]]
     if name == "mocov3":
-        return sum(method.scale * dense.query_key(it, targets, 1.0).mean() for it in queries) / 4
-    return sum(dense.cosine(targets, it).mean() for it in queries) / 4
+        return (
+            sum(method.scale * dense.query_key(query, targets, 1.0).mean() for query in queries) / 4
+        )
+    return sum(dense.cosine(targets, query).mean() for query in queries) / 4
 
 
 @pytest.mark.parametrize("name", ["simclr", "dcl", "byol", "simsiam", "mocov3"])
@@ -33,5 +35,5 @@ def test_each_small_crop_adds_a_term_to_the_mean(name):
     loss, projections, _ = method(list(views), teacher_views, Clock(0, 10, 5))
     expected = expected_loss(name, method, views, teacher_views)
     assert_close(loss, expected)
-    assert_close(*(torch.autograd.grad(it, views) for it in (loss, expected)))
-    assert_close(projections, torch.cat([method.projector(it) for it in views[:2]]))
+    assert_close(*(torch.autograd.grad(value, views) for value in (loss, expected)))
+    assert_close(projections, torch.cat([method.projector(view) for view in views[:2]]))

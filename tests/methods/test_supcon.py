@@ -16,7 +16,7 @@ from tests.rigs.runs import METHODS, TINY
 from tests.rigs.steps import bare_step, random_batch
 
 NAMES = ["ant", None, "bee", "ant", None, None, "bee", "cat"]
-IMAGES = [encode(picture(it)) for it in range(8)]
+IMAGES = [encode(picture(seed)) for seed in range(8)]
 QUIET = {"eval.every_epochs": 0, "train.batch_size": 8, "train.steps": 2, "method.name": "supcon"}
 
 

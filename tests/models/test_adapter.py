@@ -59,10 +59,10 @@ def test_hidden_and_dropped_patches_play_no_part():
     changed[:, :, :16, 16:] = 0  # the second patch
     mask = Mask(torch.tensor([[False, True, False, False]] * 2), torch.ones(64))
     for options in ({"mask": mask}, {"keep": torch.tensor([[3, 0], [2, 3]])}):
-        first, second = (backbone(crops_of(it), **options) for it in (images, changed))
+        first, second = (backbone(crops_of(batch), **options) for batch in (images, changed))
         assert_close(first, second)
     assert first.tokens.shape == (2, 2, 64)
-    assert not torch.allclose(*(backbone(crops_of(it)).pooled for it in (images, changed)))
+    assert not torch.allclose(*(backbone(crops_of(batch)).pooled for batch in (images, changed)))
     with pytest.raises(UserError, match="timm ViT"):
         adapted(build_backbone(BackboneSpec("convnet", 32)))(crops_of(images), mask=mask)
 

@@ -68,10 +68,14 @@ def test_each_band_starts_with_its_own_filters_and_levels(tmp_path, trained, ban
     ours, weights = initial_weights(load_config(TINY, {"model.init": file}), found=found)
     after = build_backbone(ours).eval()
     weights.load_into(after, "the file", channels=len(bands))
-    assert ours.pixels.ranges == tuple((0, (1000 if it in known else 50) + it) for it in bands)
-    assert ours.mean == ours.std == tuple(0.1 + it / 10 if it in known else 0.9 for it in bands)
+    assert ours.pixels.ranges == tuple(
+        (0, (1000 if band in known else 50) + band) for band in bands
+    )
+    assert (
+        ours.mean == ours.std == tuple(0.1 + band / 10 if band in known else 0.9 for band in bands)
+    )
     # A band that is left out is at its mean.
-    images = torch.randn(2, 6, 16, 16) * torch.tensor([it in bands for it in range(6)]).view(
+    images = torch.randn(2, 6, 16, 16) * torch.tensor([band in bands for band in range(6)]).view(
         6, 1, 1
     )
     assert_close(after(images[:, bands]), before(images[:, known]))

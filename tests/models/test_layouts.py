@@ -61,12 +61,14 @@ def test_metas_dinov2(name):
     if "reg" in name:
         theirs["register_tokens"] = theirs.pop("reg_token")
     if "giant" in name:
-        theirs = {k.replace("fc1", "w12").replace("fc2", "w3"): it for k, it in theirs.items()}
+        theirs = {
+            k.replace("fc1", "w12").replace("fc2", "w3"): tensor for k, tensor in theirs.items()
+        }
     expected = checkpoint_filter_fn(dict(theirs), target)
     assert_close(loaded(theirs, target), expected)
     in_training = {
-        "teacher.backbone." + re.sub(r"blocks\.(\d)", r"blocks.\1.\1", key): it
-        for key, it in theirs.items()
+        "teacher.backbone." + re.sub(r"blocks\.(\d)", r"blocks.\1.\1", key): tensor
+        for key, tensor in theirs.items()
     }
     assert_close(loaded(in_training, scrambled(target)), expected)
 
@@ -83,7 +85,7 @@ def test_the_layouts_of_transformers_and_swav():
     ours = resnet().state_dict()
     assert_close(loaded(resnet_of_transformers(ours | {"fc.bias": torch.ones(1)}), resnet()), ours)
     swav = ours | dict.fromkeys(("projection_head.0.weight", "prototypes.weight"), torch.ones(1))
-    assert_close(loaded({f"module.{key}": it for key, it in swav.items()}, resnet()), ours)
+    assert_close(loaded({f"module.{key}": tensor for key, tensor in swav.items()}, resnet()), ours)
 
 
 def test_transformers_positions_are_resampled_as_it_does():
@@ -110,8 +112,8 @@ class Trap:
 def test_a_dino_checkpoint_loads_and_no_code_runs(tmp_path, is_zip):
     student, teacher = ConvNet().state_dict(), ConvNet().state_dict()
     content = {
-        "student": {f"module.backbone.{key}": it for key, it in student.items()},
-        "teacher": {f"backbone.{key}": it for key, it in teacher.items()},
+        "student": {f"module.backbone.{key}": tensor for key, tensor in student.items()},
+        "teacher": {f"backbone.{key}": tensor for key, tensor in teacher.items()},
         "optimizer": {"param_groups": [{"lr": np.float64(0.1)}], "schedule": np.ones(3)},
         "args": argparse.Namespace(arch="convnet", output_dir=tmp_path),
     }

@@ -55,7 +55,7 @@ def test_wrong_backbones(name, words):
 def test_prefixes_are_understood_and_a_classifier_is_dropped(tmp_path, prefix):
     source = torchvision.models.resnet18().state_dict()
     torch.save(
-        {"epoch": 3, "state_dict": {prefix + key: it for key, it in source.items()}},
+        {"epoch": 3, "state_dict": {prefix + key: tensor for key, tensor in source.items()}},
         tmp_path / "a.pth",
     )
     backbone = build_backbone(BackboneSpec("resnet18", 32))
@@ -67,9 +67,14 @@ def test_prefixes_are_understood_and_a_classifier_is_dropped(tmp_path, prefix):
 
 def test_weights_that_do_not_match_are_an_error(tmp_path):
     good = ConvNet().state_dict()
-    both = {f"{side}.{key}": it for side in ("student", "teacher") for key, it in good.items()}
+    both = {
+        f"{side}.{key}": tensor for side in ("student", "teacher") for key, tensor in good.items()
+    }
     for tensors, words in (
-        ({key: it for key, it in good.items() if key != "3.weight"}, r"1 missing \(3.weight\)"),
+        (
+            {key: tensor for key, tensor in good.items() if key != "3.weight"},
+            r"1 missing \(3.weight\)",
+        ),
         ({**good, "12.weight": torch.ones(1)}, "1 unexpected"),
         ({**good, "3.weight": torch.ones(1)}, "1 of another shape"),
         (both, "model.init_prefix"),

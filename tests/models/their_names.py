@@ -37,4 +37,4 @@ def resnet_of_transformers(ours):
         stage = int(place[0][-1]) - 1
         return f"resnet.encoder.stages.{stage}.layers.{place[1]}.{part}.{role}.{kind}"
 
-    return {name(key): it for key, it in ours.items()}
+    return {name(key): tensor for key, tensor in ours.items()}

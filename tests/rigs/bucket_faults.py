@@ -82,7 +82,9 @@ class Trial:
 
     def kill(self):
         def is_uploading():
-            sent = [it for it in self._s3.requests if re.match("PUT .*/checkpoints/", it)]
+            sent = [
+                request for request in self._s3.requests if re.match("PUT .*/checkpoints/", request)
+            ]
             return not sent[-1].endswith("checksums.json")
 
         if self._chance.random() < 0.6:
@@ -167,7 +169,9 @@ class Trial:
             assert (best.score, -best.step) >= self._best  # Of a tie, the earliest stays.
             self._best = best.score, -best.step
         self._newest = max(steps, default=0)
-        self._milestones |= {it for it in steps if f"{checkpoints.name_of(it)}/milestone" in names}
+        self._milestones |= {
+            step for step in steps if f"{checkpoints.name_of(step)}/milestone" in names
+        }
         return self._newest
 
     def _check_everything(self):
@@ -192,7 +196,7 @@ class Trial:
         assert (copy / "best.safetensors").read_bytes() == (whole / "best.safetensors").read_bytes()
         for name in ("loss", "knn_top1"):
             ours, theirs = (
-                [(it["step"], it[name]) for it in rows(run, name)] for run in (copy, whole)
+                [(row["step"], row[name]) for row in rows(run, name)] for run in (copy, whole)
             )
             assert ours == theirs
         assert checkpoints.saved(copy).keys() >= set(range(25, last, 25))

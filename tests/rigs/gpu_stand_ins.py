@@ -27,7 +27,7 @@ def _stats(input, eps):
 
 
 def _elemt(input, weight, bias, mean, inverse_std, eps, *, out):
-    mean, scale, bias = (_each_channel(it, input) for it in (mean, weight * inverse_std, bias))
+    mean, scale, bias = (_each_channel(term, input) for term in (mean, weight * inverse_std, bias))
     return out.copy_((input - mean) * scale + bias)
 
 
@@ -40,7 +40,7 @@ def _backward_reduce(gradient, input, mean, inverse_std, weight, *wanted):
 def _backward_elemt(gradient, input, mean, inverse_std, weight, plain, centred, count):
     assert count.dtype == torch.int32
     terms = mean, plain / count.sum(), centred * inverse_std**2 / count.sum(), weight * inverse_std
-    mean, shift, slope, scale = (_each_channel(it, input) for it in terms)
+    mean, shift, slope, scale = (_each_channel(term, input) for term in terms)
     return ((gradient - shift - (input - mean) * slope) * scale).to(input.dtype)
 
 
@@ -71,7 +71,7 @@ class Graphs:
         pass
 
     def capture(self, work):
-        before = [(it.data, it.detach().clone()) for it in self.tensors()]
+        before = [(tensor.data, tensor.detach().clone()) for tensor in self.tensors()]
         tape = Tape(work, torch.device("cpu"))
         for tensor, copy in before:
             tensor.copy_(copy)

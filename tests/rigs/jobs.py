@@ -105,7 +105,8 @@ class Job:
         """Return the ranks' exit statuses."""
         try:
             wait_until(
-                lambda: not any(it.is_alive() for it in self.processes), seconds or self.patience
+                lambda: not any(process.is_alive() for process in self.processes),
+                seconds or self.patience,
             )
         except AssertionError:
             raise AssertionError(f"the job hangs:\n{self.stderr}") from None

@@ -204,7 +204,7 @@ class Whitening(Method):
     def forward(self, views, teacher_views, clock):
         self.calls += 1
         own = [self.projector(view) for view in views]
-        first, second = (all_gather(it) for it in own)
+        first, second = (all_gather(rows) for rows in own)
         if not first.std(0).min() > 1e-9:
             raise ValueError("the rows are all alike")
         white = torch.linalg.inv(torch.linalg.cholesky(first.T.cov()))

@@ -98,7 +98,9 @@ def final_state(run_dir):
     """Every tensor of the newest checkpoint: weights, buffers, teacher and optimizer."""
     newest = max(Path(run_dir).glob(f"checkpoints/step-*/{checkpoints.CHECKSUMS}")).parent
     files = sorted(newest.glob("*.safetensors"))
-    return {key: it for path in files for key, it in safetensors.torch.load_file(path).items()}
+    return {
+        key: tensor for path in files for key, tensor in safetensors.torch.load_file(path).items()
+    }
 
 
 def assert_same_state(first, second, tolerance=0.0):

@@ -126,11 +126,11 @@ class _StandIn(Loopback):
     def listing(self, prefix, deep):
         """The sizes of the files under a prefix by their names, and its sub-folders."""
         names = sorted(
-            str(it.relative_to(self.folder)) for it in self.folder.rglob("*") if it.is_file()
+            str(path.relative_to(self.folder)) for path in self.folder.rglob("*") if path.is_file()
         )
         rests = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
         files = [prefix + rest for rest in rests if deep or "/" not in rest]
-        folders = {prefix + it.partition("/")[0] for it in rests if "/" in it and not deep}
+        folders = {prefix + rest.partition("/")[0] for rest in rests if "/" in rest and not deep}
         return {name: (self.folder / name).stat().st_size for name in files}, sorted(folders)
 
     def send(self, request, name):
@@ -149,7 +149,7 @@ class S3Server(_StandIn):
         items = [
             f'<Contents><Key>{name}</Key><Size>{size}</Size><ETag>"1"</ETag></Contents>'
             for name, size in files.items()
-        ] + [f"<CommonPrefixes><Prefix>{it}/</Prefix></CommonPrefixes>" for it in folders]
+        ] + [f"<CommonPrefixes><Prefix>{folder}/</Prefix></CommonPrefixes>" for folder in folders]
         return request.reply(200, f"<ListBucketResult>{''.join(items)}</ListBucketResult>".encode())
 
 
@@ -171,10 +171,12 @@ class GoogleServer(_StandIn):
         if query.get("alt") == "media":
             return self.download(request, self.folder / name)
         files, folders = self.listing(name or query.get("prefix", ""), not query.get("delimiter"))
-        items = {it: {"name": it, "size": size, "generation": "1"} for it, size in files.items()}
+        items = {
+            name: {"name": name, "size": size, "generation": "1"} for name, size in files.items()
+        }
         if name and name not in items:
             return request.reply(404)
-        page = {"items": list(items.values()), "prefixes": [f"{it}/" for it in folders]}
+        page = {"items": list(items.values()), "prefixes": [f"{folder}/" for folder in folders]}
         return request.reply(200, json.dumps(items[name] if name else page).encode())
 
     def download(self, request, path):
@@ -221,8 +223,8 @@ class HubServer(_StandIn):
             return request.reply(302, b"", [("Location", f"{self.store.url}/b/{quote(name)}")])
         folder = path.removeprefix("/api/datasets/me/set/tree/main").lstrip("/")
         files, folders = self.listing(folder and f"{folder}/", query["recursive"] == "true")
-        items = [{"type": "file", "path": it, "size": n, "oid": "1"} for it, n in files.items()]
-        items += [{"type": "directory", "path": it} for it in folders]
+        items = [{"type": "file", "path": path, "size": n, "oid": "1"} for path, n in files.items()]
+        items += [{"type": "directory", "path": path} for path in folders]
         end = int(query.get("cursor", 0)) + 3
         following = f"{self.url}{quote(path)}?recursive={query['recursive']}&cursor={end}"
         link = [("Link", f'<{following}>; rel="next"')] * (end < len(items))

@@ -68,13 +68,15 @@ def random_batch(step):
     sizes = step.sizes.cut_at(step.state.step)
     count, own = step.chunks.shares.total, step.chunks.shares.own
     seeds = generator.integers(0, 2**62, (count, len(sizes)))
-    pixels = [generator.integers(0, 256, (count, it, it, 3), np.uint8) for it in sizes]
+    pixels = [generator.integers(0, 256, (count, side, side, 3), np.uint8) for side in sizes]
     indices = np.arange(count)[own]
-    metadata = [Metadata(str(it), label=it % 3) for it in indices.tolist()]
+    metadata = [Metadata(str(index), label=index % 3) for index in indices.tolist()]
     if network.needs.masks:
         masks = generator.choice(np.uint8([0, 1, 2, 255]), (count, 1, sizes[0], sizes[0]))[own]
         metadata = [meta._replace(mask=mask) for meta, mask in zip(metadata, masks, strict=True)]
-    batch = Batch(Plan(indices, seeds[own]), [torch.from_numpy(it[own]) for it in pixels], metadata)
+    batch = Batch(
+        Plan(indices, seeds[own]), [torch.from_numpy(view[own]) for view in pixels], metadata
+    )
 
     def stored(width):
         return generator.normal(size=(count, width))[own].astype(
@@ -85,7 +87,8 @@ def random_batch(step):
         batch.stored = stored(teacher.widths.pooled)
     if text := network.text_spec:
         metadata = [
-            Metadata("", captions=(f"{it} cats", "dog " * (it + 1))) for it in indices.tolist()
+            Metadata("", captions=(f"{index} cats", "dog " * (index + 1)))
+            for index in indices.tolist()
         ]
         batch.captions = draw_captions(metadata, seeds[own, 0], text.tokenizer)
     if not network.needs.pixels:

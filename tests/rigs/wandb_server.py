@@ -38,7 +38,9 @@ class WandbServer(Loopback):
             result = {"data": self._graphql(**json.loads(body))}
         elif request.path.endswith("/file_stream"):
             sent, run = json.loads(body), request.path.split("/")[-2]
-            self.endings[run] |= {it: sent[it] for it in ("exitcode", "preempting") if it in sent}
+            self.endings[run] |= {
+                key: sent[key] for key in ("exitcode", "preempting") if key in sent
+            }
             result = {"stopped": self.stopped}
             part = sent.get("files", {}).get("wandb-history.jsonl", {})
             for number, line in enumerate(part.get("content", []), part.get("offset", 0)):
@@ -62,7 +64,8 @@ class WandbServer(Loopback):
                 return {"model": {**project, "bucket": self._resume_status(name)}}
             case "CreateRunFiles":
                 files = [
-                    {"name": it, "uploadUrl": f"{self.url}/up/{it}"} for it in variables["files"]
+                    {"name": name, "uploadUrl": f"{self.url}/up/{name}"}
+                    for name in variables["files"]
                 ]
                 return {"createRunFiles": {"runID": "", "uploadHeaders": [], "files": files}}
         return {"viewer": {"id": "1", "entity": "team", "username": "user", "flags": "{}"}}

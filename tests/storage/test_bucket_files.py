@@ -58,7 +58,7 @@ def test_a_folder_for_timm(tmp_path, s3, shards):
     run = dist_ssl.train(TINY, own | {"data.train": shards, "run_dir": tmp_path / "run"})
     for _ in range(2):
         folder = dist_ssl.export(run, "s3://bucket/model/")
-    puts = [it for it in s3.requests if it.startswith("PUT")]
+    puts = [request for request in s3.requests if request.startswith("PUT")]
     assert len(puts) == 3 and puts[-1].endswith("model/config.json")
     torch.testing.assert_close(weights(folder), weights(run), rtol=0, atol=0)
     with pytest.raises(UserError, match="would be overwritten"):
@@ -71,7 +71,7 @@ def test_embed_goes_on_from_its_parts(tmp_path, s3, unbroken, photos):
     s3.direct.rm_file(s3.direct.glob("bucket/vectors/part-*")[0])
     s3.requests.clear()
     assert dist_ssl.embed(*arguments[1:4], arguments[4:]) == ("s3://bucket/vectors", 90)
-    assert sum(it.startswith("PUT") and "/part-" in it for it in s3.requests) == 1
+    assert sum(request.startswith("PUT") and "/part-" in request for request in s3.requests) == 1
     dist_ssl.embed(unbroken, photos, tmp_path / "vectors", arguments[4:])
     assert polars.read_parquet(s3.copy("vectors")).equals(polars.read_parquet(tmp_path / "vectors"))
     with pytest.raises(UserError, match="begun with"):
@@ -90,7 +90,7 @@ def test_pack_is_refused_until_it_is_whole(tmp_path, s3, photos):
     for out in ("s3://bucket/set", tmp_path / "set"):
         pack(out).succeeds()
     ours, theirs = (
-        {path.name: it[0] for path, it in contents(folder).items()}
+        {path.name: content[0] for path, content in contents(folder).items()}
         for folder in (s3.copy("set"), tmp_path / "set")
     )
     assert ours == theirs and "already holds" in pack("s3://bucket/set").fails()
@@ -134,7 +134,10 @@ def test_only_the_part_that_meets_a_fault_is_sent_again(minio, monkeypatch):
     minio.faults["partNumber=2"] = [refusal(400, "RequestTimeout")] * 3
     minio.faults["partNumber=3"] = [3_000_000]
     store.put("file", content)
-    tries = [sum(f"partNumber={number}" in it for it in minio.requests) for number in range(1, 5)]
+    tries = [
+        sum(f"partNumber={number}" in request for request in minio.requests)
+        for number in range(1, 5)
+    ]
     assert tries == [2, 4, 2, 1] and store.get("file") == content
 
     minio.faults["partNumber=2"] = [refusal(500, "InternalError")] * 99
@@ -177,7 +180,9 @@ def test_a_server_that_is_not_amazons_gets_no_extra_checksum(s3, monkeypatch):
     with Scripted(lambda request: (headers.extend(request.headers), request.reply(200))) as server:
         monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
         open_store("s3://bucket/a").put("file", b"")
-    assert "Authorization" in headers and not [it for it in headers if "checksum" in it.lower()]
+    assert "Authorization" in headers and not [
+        header for header in headers if "checksum" in header.lower()
+    ]
 
 
 def test_a_disk_and_a_bucket_answer_alike(tmp_path, s3):
@@ -191,11 +196,13 @@ def test_a_disk_and_a_bucket_answer_alike(tmp_path, s3):
                 store.put(name, content)
         else:
             gone = chance.choice([name, "d/e/"])
-            expected = {key: it for key, it in expected.items() if not key.startswith(gone)}
+            expected = {
+                key: content for key, content in expected.items() if not key.startswith(gone)
+            }
             for store in stores:
                 store.remove(gone)
         for store in stores:
-            assert store.list(deep=True) == {key: len(it) for key, it in expected.items()}
+            assert store.list(deep=True) == {key: len(content) for key, content in expected.items()}
             assert store.get(name) == expected.get(name) and store.get("d") is None
             assert store.get(name, 1, 3) == (expected[name][1:3] if name in expected else None)
             assert store.holds("d/e") == ("d/e/x" in expected)

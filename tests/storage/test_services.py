@@ -55,7 +55,7 @@ def tree(tmp_path):
 
 @pytest.fixture
 def s3(tree, monkeypatch):
-    for name in [it for it in os.environ if it.startswith("AWS_")]:
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"):
@@ -95,7 +95,7 @@ def test_every_service_gives_what_the_disk_gives(request, tree, quick, service, 
     request.getfixturevalue(service)
     for form in ("set/*/*.tar", "**/001.tar", "s?t/[b]/*.tar", "set/a", "set/{b,a}/000.tar"):
         there, here = dataset(f"{root}/{form}", **quick), dataset(f"{tree}/{form}")
-        assert [it.name for it in there.shards] == [it.name for it in here.shards]
+        assert [shard.name for shard in there.shards] == [shard.name for shard in here.shards]
         assert images(there, **quick) == images(here)
     with pytest.raises(UserError, match=r"009\.tar is not there"):
         dataset(f"{root}/set/a/009.tar", **quick)
@@ -109,7 +109,7 @@ def test_a_web_servers_index_pages_are_walked():
     def answer(request):
         if request.path not in pages:
             return request.reply(500)
-        links = "".join(f'<a href="{it}">{it}</a>' for it in pages[request.path])
+        links = "".join(f'<a href="{link}">{link}</a>' for link in pages[request.path])
         return request.reply(200, links.encode(), [("Content-Type", "text/html")])
 
     with Scripted(answer) as server:
@@ -149,7 +149,7 @@ def test_expired_credentials_are_to_be_renewed_and_no_shard_is_blamed(s3, quick,
             with pytest.raises(UserError, match=r"have expired.*Renew") as caught:
                 dataset(url, **quick)
             assert "skip_shards" not in str(caught.value)
-    assert all("Authorization" in it.headers for it in s3.requests)
+    assert all("Authorization" in request.headers for request in s3.requests)
 
 
 @pytest.mark.parametrize("status", [401, 403])
@@ -159,7 +159,7 @@ def test_googles_refusals_are_not_taken_for_network_faults(google, quick, caplog
     for url in ("gs://b/set/a/000.tar", "gs://b/set/*/*.tar"):
         with pytest.raises(UserError, match=f"may not be read .HTTP {status}.*no credentials"):
             dataset(url, **quick)
-    assert not [it for it in caplog.records if it.exc_info]
+    assert not [record for record in caplog.records if record.exc_info]
 
 
 def test_google_takes_a_folder_for_no_file_and_gives_one_version(google, tree, unbroken):
@@ -170,7 +170,7 @@ def test_google_takes_a_folder_for_no_file_and_gives_one_version(google, tree, u
     assert type(store.storage.service("gs://b").fs).__module__ == "gcsfs.core"
     google.faults["/up?"] = [None, (503,)]
     store.put("large", first)
-    assert sum(it.path.startswith("/up?") for it in google.requests) == 3 + 1
+    assert sum(request.path.startswith("/up?") for request in google.requests) == 3 + 1
     google.on_download = lambda: (tree / "runs/large").write_bytes(bytes(len(first)))
     assert store.get("large") == first
 
@@ -182,12 +182,12 @@ def test_the_hub_is_listed_once_and_each_file_is_one_request(
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
     (tree / "set/a/sizes.json").write_text('{"000.tar": 2, "001.tar": 3}')
     assert len(images(dataset("hf://datasets/me/set/set/*/*.tar", **quick), **quick)) == 10
-    paths = [it.path for it in hub.requests]
-    listings = [it for it in paths if it.startswith("/api/")]
+    paths = [request.path for request in hub.requests]
+    listings = [path for path in paths if path.startswith("/api/")]
     assert len(listings) == 2 and "cursor" in listings[1]
     assert len(paths) == len(set(paths)) == 2 + 5 and len(hub.store.requests) == 5
-    assert {it.headers["Authorization"] for it in hub.requests} == {"Bearer hf_s3cret"}
-    assert not any("s3cret" in str(it.headers) for it in hub.store.requests)
+    assert {request.headers["Authorization"] for request in hub.requests} == {"Bearer hf_s3cret"}
+    assert not any("s3cret" in str(request.headers) for request in hub.store.requests)
 
 
 def test_a_gated_set_gives_the_hubs_own_message(hub, quick):
@@ -265,7 +265,7 @@ def test_reading_again_leaves_no_more_threads_or_open_files(s3, hub, quick):
             images(dataset(url, **quick), ShardStore(settings(**quick)))
         gc.collect()
         ours = ("ThreadPoolExecutor", "fsspec")
-        threads = [it.name for it in threading.enumerate() if it.name.startswith(ours)]
+        threads = [thread.name for thread in threading.enumerate() if thread.name.startswith(ours)]
         return threads, len(os.listdir("/proc/self/fd"))
 
     first, second = left_after_reading(), left_after_reading()

@@ -51,7 +51,9 @@ class Transformer(nn.Module):
 
 def transformers(world, *more):
     settings = [*EXACT, f"model.backbone={__name__}:Transformer", *more]
-    steps = [bare_step(world, *settings, f"model.args.batch_first={it}") for it in (False, True)]
+    steps = [
+        bare_step(world, *settings, f"model.args.batch_first={flag}") for flag in (False, True)
+    ]
     assert not any(step.state.network.depends_on_chunks for step in steps)
     return list(map(trained, steps))
 

@@ -40,14 +40,18 @@ def test_a_step_on_meta_leaves_nothing_on_the_cpu_and_reads_nothing(method, extr
     results = [step(random_batch(step)) for _ in range(2)]
     health = projection_health(results[-1].projections, Shares((14,), 0), contrastive=True)
     assert all(
-        it.is_meta for it in tree_leaves([results[-1], health, step.state.network.state_dict()])
+        tensor.is_meta
+        for tensor in tree_leaves([results[-1], health, step.state.network.state_dict()])
     )
 
 
 def collectives_so_far():
     """Of all groups, in the order in which this rank launched them."""
     entries = pickle.loads(torch._C._distributed_c10d._dump_fr_trace())["entries"]
-    return [(it["process_group"][0], it["profiling_name"], it["input_sizes"]) for it in entries]
+    return [
+        (entry["process_group"][0], entry["profiling_name"], entry["input_sizes"])
+        for entry in entries
+    ]
 
 
 def compiled_run(world, settings, backend, steps):
@@ -64,7 +68,7 @@ def compiled_run(world, settings, backend, steps):
     state = trained(step, steps - 1)
     assert counter.frame_count == graphs >= 3, f"{graphs} graphs, then {counter.frame_count}"
     assert step.replayer.replayed_steps == max(0, steps - 3)
-    parts = max((len(it.buckets) for it in splitters), default=0)
+    parts = max((len(splitter.buckets) for splitter in splitters), default=0)
     return state, collectives_so_far()[before:], parts, bool((step.chunks.counts == 0).any())
 
 
@@ -82,7 +86,7 @@ def test_compiled_and_replayed_ranks_equal_one_eager_process_and_keep_in_step(ra
     run = (with_inductor, settings) if ranks == 2 else (compiled_run, settings, QUICK_BACKEND, 5)
     states, collectives, parts, idle = zip(*on_ranks(ranks, *run), strict=True)
     assert_close(states, [expected] * ranks, rtol=0, atol=1e-9)
-    assert len(collectives[0]) > 100 and all(it == collectives[0] for it in collectives)
+    assert len(collectives[0]) > 100 and all(calls == collectives[0] for calls in collectives)
     assert min(parts) > 1 and any(idle)
 
 
@@ -149,7 +153,8 @@ def bytes_kept_for_the_backward_pass(world):
     spread_batch_norm(ours, PassContext(Rows(2, torch.ones(2, 32, dtype=torch.bool), (32, 32))))
     with torch.autocast("cpu", torch.bfloat16):
         return [
-            kept(torch.compile(it, backend=QUICK_BACKEND, dynamic=False)) for it in (ours, stock)
+            kept(torch.compile(model, backend=QUICK_BACKEND, dynamic=False))
+            for model in (ours, stock)
         ]
 
 

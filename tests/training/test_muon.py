@@ -25,7 +25,7 @@ def layers():
 
 def gradients(model, step):
     generator = torch.Generator().manual_seed(step)
-    return [torch.randn(it.shape, generator=generator) for it in model.parameters()]
+    return [torch.randn(weight.shape, generator=generator) for weight in model.parameters()]
 
 
 def after_three_steps(world, dtype):
@@ -36,13 +36,13 @@ def after_three_steps(world, dtype):
         for parameter, gradient in zip(model.parameters(), gradients(model, step), strict=True):
             parameter.grad = torch.empty_like(parameter).copy_(gradient)
         optimizer.step(torch.full((len(optimizer.groups),), RATE), torch.tensor(DECAY))
-    return [it.detach() for it in model.parameters()]
+    return [weight.detach() for weight in model.parameters()]
 
 
 def test_it_is_torchs_muon_on_flattened_filters_and_adamw_on_the_rest():
     model = layers()
-    flat = [copy.deepcopy(it.detach()).contiguous() for it in model.parameters()]
-    flat = [it.flatten(1) if it.dim() > 1 else it for it in flat]
+    flat = [copy.deepcopy(weight.detach()).contiguous() for weight in model.parameters()]
+    flat = [weight.flatten(1) if weight.dim() > 1 else weight for weight in flat]
     optimizers = [
         torch.optim.Muon(flat[::2], RATE, DECAY, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW(flat[1::2], RATE, weight_decay=0),
@@ -55,7 +55,7 @@ def test_it_is_torchs_muon_on_flattened_filters_and_adamw_on_the_rest():
     ours = after_three_steps(None, torch.float32)
     assert_close(ours[1::2], flat[1::2])
     # torch iterates in bf16. The weights have moved by about 0.05.
-    assert_close([it.flatten(1) for it in ours[::2]], flat[::2], rtol=0, atol=4e-3)
+    assert_close([weight.flatten(1) for weight in ours[::2]], flat[::2], rtol=0, atol=4e-3)
 
 
 def test_singular_values_come_near_one_and_zero_stays_zero():
@@ -69,7 +69,7 @@ def test_singular_values_come_near_one_and_zero_stays_zero():
 
 
 def in_both_types(world):
-    return [after_three_steps(world, it) for it in (torch.float32, torch.bfloat16)]
+    return [after_three_steps(world, dtype) for dtype in (torch.float32, torch.bfloat16)]
 
 
 def test_ranks_share_the_work_and_hold_the_same_bits():
@@ -92,5 +92,5 @@ def test_embeddings_prototypes_and_depthwise_filters_are_left_to_adamw():
         }
     )
     matrices = weight_matrices(model)
-    names = {name.split(".")[-2] for name, it in model.named_parameters() if it in matrices}
+    names = {name.split(".")[-2] for name, weight in model.named_parameters() if weight in matrices}
     assert names == {"proj", "qkv", "fc1", "fc2", "grey"}

@@ -36,7 +36,7 @@ def compiled_steps(world):
         first, graphs = step(random_batch(step)), counter.frame_count
         second = step(random_batch(step))
         assert counter.frame_count == graphs, name
-        seen[name] = all((it.loss + it.grad_norm).isfinite() for it in (first, second))
+        seen[name] = all((result.loss + result.grad_norm).isfinite() for result in (first, second))
     return seen, counter.frame_count
 
 

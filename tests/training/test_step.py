@@ -47,7 +47,11 @@ def in_plain_pytorch(step, chunks):
         images, features = views_of(step, random_batch(step)), torch.zeros(2, 14, 128).double()
         for chunk in range(chunks):
             for view in range(2):
-                rows = [it for it in range(14) if (it + view * (it // chunks)) % chunks == chunk]
+                rows = [
+                    image
+                    for image in range(14)
+                    if (image + view * (image // chunks)) % chunks == chunk
+                ]
                 features[view, rows] = model.backbone(images[view][rows])
         optimizer.zero_grad()
         dense.nt_xent(torch.cat(list(map(method.projector, features))), 0.1).mean().backward()
@@ -100,7 +104,7 @@ CASES = {
     "dropout of every kind in a ViT": [
         *VIT,
         *METHODS["dino"],
-        *(f"model.args.{it}_rate=0.2" for it in ("drop", "attn_drop", "proj_drop", "pos_drop")),
+        *(f"model.args.{kind}_rate=0.2" for kind in ("drop", "attn_drop", "proj_drop", "pos_drop")),
         "model.args.patch_drop_rate=0",
         "model.args.drop_path_rate=0.2",
     ],
@@ -113,9 +117,10 @@ WITH_BATCH_NORM = {
 
 
 def all_cases(world, *more):
-    cases = {name: [*it, *more] for name, it in CASES.items()} | WITH_BATCH_NORM
+    cases = {name: [*case, *more] for name, case in CASES.items()} | WITH_BATCH_NORM
     return {
-        name: trained(bare_step(world, *EXACT, *it, "optim.lr=1e-4")) for name, it in cases.items()
+        name: trained(bare_step(world, *EXACT, *case, "optim.lr=1e-4"))
+        for name, case in cases.items()
     }
 
 
@@ -153,8 +158,8 @@ def test_a_dropped_step_changes_nothing():
 @given(st.integers(2, 60), st.integers(1, 7), st.integers(1, 9), st.booleans())
 def test_chunks_hold_each_image_once_in_one_shape(batch, ranks, count, apart):
     counts = World(CPU, size=min(ranks, batch)).shares(batch).counts
-    each = [Chunks(Shares(counts, it), count, 3, apart=apart) for it in range(len(counts))]
-    assert len({(it.length, it.has_padding) for it in each}) == 1
+    each = [Chunks(Shares(counts, rank), count, 3, apart=apart) for rank in range(len(counts))]
+    assert len({(plan.length, plan.has_padding) for plan in each}) == 1
     for chunks in each:
         for view in range(3):
             places = chunks.places[view][chunks.present[view]]

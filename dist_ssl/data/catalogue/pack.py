@@ -191,7 +191,7 @@ def _cut_in_order(
 def _members(image: InputImage, read: _Content, job: _Job, place: int) -> dict[str, bytes]:
     """A group's images are numbered, and share one label."""
     extension, content = packed(read.content, job.max_side)
-    prefix = f"{place}." * job.groups
+    prefix = f"{place}." if job.groups else ""
     fields: dict[str, Any] = {"path": image.path, "class_name": image.class_name, **read.fields}
     members = {prefix + extension: content}
     if image.captions:

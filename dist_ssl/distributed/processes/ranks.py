@@ -54,7 +54,7 @@ class Ranks:
         Raises on all ranks if one has a fault, or a stop signal at least `stop_after` seconds old.
         """
         stops = stop_after is not None and self.stop.older_than(stop_after)
-        ballot = [bool(self.faults), self.stop.signal_number * stops, *flags]
+        ballot = [bool(self.faults), self.stop.signal_number if stops else 0, *flags]
         failed, signal_number, *raised = self.link.greatest(ballot) if self.link else ballot
         if failed:
             own = as_failure(self.faults[0]) if self.faults else None

@@ -79,8 +79,10 @@ class Alarms:
         settled_at = 0.0
         if not self.schedule.config.model.init:
             settled_at = max(self.schedule.warmup_steps, _EARLY * self.schedule.total_steps)
-        counted = [it for it in alike if it["step"] >= settled_at or rank < _FEW_DIRECTIONS]
-        most = max((it["effective_rank"] for it in counted), default=0)
+        counted = [
+            earlier for earlier in alike if earlier["step"] >= settled_at or rank < _FEW_DIRECTIONS
+        ]
+        most = max((earlier["effective_rank"] for earlier in counted), default=0)
         if rank < most / 2:
             yield (
                 "The features have lost rank",

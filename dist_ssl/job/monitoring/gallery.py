@@ -44,9 +44,11 @@ class Gallery:
     def __init__(self, images: list[bytes], spec: BackboneSpec) -> None:
         self._format, shape = spec.pixels, (spec.size, spec.size, spec.pixels.pixel_bytes)
         if spec.pixels.photos:
-            self.pixels = np.array([np.asarray(Image.open(io.BytesIO(it))) for it in images])
+            self.pixels = np.array([np.asarray(Image.open(io.BytesIO(image))) for image in images])
         else:
-            self.pixels = np.array([np.frombuffer(it, np.uint8).reshape(shape) for it in images])
+            self.pixels = np.array(
+                [np.frombuffer(image, np.uint8).reshape(shape) for image in images]
+            )
 
     def features(self, extractor: Extractor) -> Tensor:
         """`(N, D)`."""
@@ -113,7 +115,7 @@ def open_gallery(store: Disk, dataset: Dataset, order: Order, extractor: Extract
     gallery = world.on_each(lambda: _read(store, spec) if world.is_first else empty)
     if world.vote(gallery is None)[0]:
         parts = world.gather(_collect(dataset, order, extractor))
-        images = [it for turn in zip(*parts, strict=True) for part in turn for it in part]
+        images = [image for turn in zip(*parts, strict=True) for part in turn for image in part]
         gallery = world.on_each(lambda: _keep(images, store, spec) if world.is_first else empty)
     assert gallery
     return gallery

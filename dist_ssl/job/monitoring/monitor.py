@@ -58,8 +58,8 @@ class Monitor:
         metric_names = zlib.crc32(repr(sorted(result.metrics)).encode())
         on_host = seconds_waited - self._waited, memory, metric_names
         own = [result.loss, self.state.diverged_at, *shared.values()]
-        own += [result.loss.new_full((), it, dtype=torch.float64) for it in on_host]
-        table = self._one_each.gather(torch.stack([it.double() for it in own])[None])
+        own += [result.loss.new_full((), value, dtype=torch.float64) for value in on_host]
+        table = self._one_each.gather(torch.stack([value.double() for value in own])[None])
         losses, diverged, *values, waits, memories, names_by_rank = table.T.tolist()
         if any(diverged):
             raise Diverged(int(min(filter(None, diverged)))).on_all_ranks()

@@ -27,7 +27,7 @@ def opened(folder, text, name="table.csv", **options):
 
 
 def rows(data):
-    return [(it.path, it.label, it.class_name) for it in metadata(data)]
+    return [(meta.path, meta.label, meta.class_name) for meta in metadata(data)]
 
 
 def test_every_way_to_save_it_gives_the_clean_result(folder):
@@ -61,9 +61,9 @@ def test_every_way_to_save_it_gives_the_clean_result(folder):
 )
 def test_names_come_back_under_any_dialect(folder, names, delimiter, quoting):
     with (folder / "table.tsv").open("w", newline="", encoding="utf-8") as file:
-        table = [("class", "image"), *zip(names, (it[0] for it in ROWS), strict=True)]
+        table = [("class", "image"), *zip(names, (row[0] for row in ROWS), strict=True)]
         csv.writer(file, delimiter=delimiter, quoting=quoting).writerows(table)
-    found = [it.class_name for it in metadata(dataset(str(folder / "table.tsv")))]
+    found = [meta.class_name for meta in metadata(dataset(str(folder / "table.tsv")))]
     assert found == [" ".join(name.split()) for name in names]
 
 
@@ -101,9 +101,9 @@ def test_a_folders_metadata_lists_and_labels_its_images(folder, capsys):
         ("bee/001.png", 0, "a"),
     ]
     assert "does not list: cat/002.png" in capsys.readouterr().err
-    assert [it.label for it in metadata(dataset(str(folder), label_field="site"))] == [7, 8]
+    assert [meta.label for meta in metadata(dataset(str(folder), label_field="site"))] == [7, 8]
     captions = opened(folder, text.replace("label", "caption"), "metadata.csv")
-    assert [it.class_name for it in metadata(captions)] == ["ant", "bee"]
+    assert [meta.class_name for meta in metadata(captions)] == ["ant", "bee"]
     assert len(opened(folder, "camera,iso\nold,100\n", "metadata.csv")) == 3
 
 
@@ -112,7 +112,7 @@ def test_labels_decide_a_run_only_if_they_group_its_samples(folder, tmp_path):
     assert len({opened(folder, text).fingerprint() for text in tables}) == 1
     assert [len(opened(folder, text, pairs=True)) for text in tables] == [3, 2]
     moved = shutil.copytree(folder, tmp_path / "moved")
-    here, there = (dataset(str(it / "table.csv"), pairs=True) for it in (folder, moved))
+    here, there = (dataset(str(place / "table.csv"), pairs=True) for place in (folder, moved))
     assert here.fingerprint() == there.fingerprint()
 
 

@@ -56,7 +56,7 @@ def test_known_counts_need_no_pass(tmp_path, monkeypatch, kind):
         ).succeeds()
     elif kind == "open_clip":
         (tmp_path / "sizes.json").write_text(
-            json.dumps({f"{n:03d}.tar": str(it) for n, it in enumerate(counts)})
+            json.dumps({f"{n:03d}.tar": str(count) for n, count in enumerate(counts)})
         )
     elif kind == "timm":
         split = {"filenames": ["002.tar", "000.tar", "001.tar"], "shard_lengths": [4, 3, 5]}

@@ -73,7 +73,7 @@ def test_arrays_beside_images_are_no_images(tmp_path):
     for name in names.split():
         (tmp_path / "folder" / name).touch()
     listed = dataset(f"{tmp_path}/folder").samples(np.arange(3))
-    assert [it.path for it in listed] == ["1.jpg", "2.jpg", "3.npy"]
+    assert [image.path for image in listed] == ["1.jpg", "2.jpg", "3.npy"]
 
 
 def test_another_programs_count_is_of_samples(tmp_path):
@@ -126,8 +126,8 @@ def test_the_views_of_a_pair_show_two_images_of_one_group(tmp_path, products):
         assert len(metadata(dataset(str(source), pairs=True, groups=False))) == 30
     tars = sorted(map(str, tmp_path.glob("*.tar")))
     samples = list(webdataset.WebDataset(tars, shardshuffle=False))
-    assert sorted(int(it["cls"]) for it in samples) == list(range(15))
-    assert all(Image.open(io.BytesIO(it["0.png"])).size == (20, 20) for it in samples)
+    assert sorted(int(sample["cls"]) for sample in samples) == list(range(15))
+    assert all(Image.open(io.BytesIO(sample["0.png"])).size == (20, 20) for sample in samples)
 
 
 def test_pairs_are_the_same_run_on_two_ranks_and_embed_covers_every_image(tmp_path, products):
@@ -139,7 +139,7 @@ def test_pairs_are_the_same_run_on_two_ranks_and_embed_covers_every_image(tmp_pa
     runs.assert_same_state(tmp_path / "one", tmp_path / "two", 1e-8)
     dist_ssl.embed(tmp_path / "one", data, tmp_path / "vectors")
     table = pq.read_table(tmp_path / "vectors").to_pydict()
-    paths = sorted(str(it.relative_to(products)) for it in products.rglob("*.png"))
+    paths = sorted(str(path.relative_to(products)) for path in products.rglob("*.png"))
     assert sorted(table["path"]) == paths and table["class_name"] == [
-        it[:2] for it in table["path"]
+        path[:2] for path in table["path"]
     ]

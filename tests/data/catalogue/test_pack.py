@@ -28,17 +28,17 @@ def test_webdataset_reads_original_bytes_paths_and_classes(tmp_path, photos):
     )
     samples = by_webdataset(tmp_path)
     meta = [json.loads(sample["json"]) for sample in samples]
-    paths = [it["path"] for it in meta]
+    paths = [fields["path"] for fields in meta]
     assert (
         sorted(paths)
-        == sorted(str(it.relative_to(photos)) for it in photos.rglob("*.png"))
+        == sorted(str(path.relative_to(photos)) for path in photos.rglob("*.png"))
         != paths
     )
     for sample, fields in zip(samples, meta, strict=True):
         assert sample["png"] == (photos / fields["path"]).read_bytes()
         assert files.CLASSES[int(sample["cls"])] == fields["class_name"] == fields["path"][:3]
     manifest = json.loads((tmp_path / "manifest.json").read_text())
-    assert [it["samples"] for it in manifest["shards"]] == [40, 40, 10]
+    assert [shard["samples"] for shard in manifest["shards"]] == [40, 40, 10]
     assert "90 samples in 3 shards" in Job("index", tmp_path).succeeds().stdout
 
 
@@ -47,7 +47,7 @@ def test_the_same_bytes_alone_and_in_parallel(tmp_path, photos, monkeypatch):
     monkeypatch.setattr(pack_module, "_BYTES_WORTH_A_WORKER", 1)
     pack(photos, tmp_path / "parallel", 25, None)
     alone, parallel = (
-        {it.name: it.read_bytes() for it in (tmp_path / name).iterdir()}
+        {file.name: file.read_bytes() for file in (tmp_path / name).iterdir()}
         for name in ("alone", "parallel")
     )
     assert alone == parallel and len(alone) == 5
@@ -72,7 +72,9 @@ def test_a_folder_as_people_have_it(tmp_path, capsys):
     (folder / "a/loop").symlink_to(folder)
     pack(folder, tmp_path / "out", 10, max_side=50)
     assert capsys.readouterr().err == "Left out b/\\x1b[31mempty.jpg: it is empty.\n"
-    samples = {json.loads(it["json"])["path"]: it for it in by_webdataset(tmp_path / "out")}
+    samples = {
+        json.loads(sample["json"])["path"]: sample for sample in by_webdataset(tmp_path / "out")
+    }
     assert len(samples) == 4 and "cls" not in samples["loose.png"]
     assert samples["a/deeper/really-a-png.jpg"]["png"] == small
     shrunk = Image.open(io.BytesIO(samples["a/big.JPEG"]["jpg"]))
@@ -86,8 +88,10 @@ def test_names_with_dots_stay_apart(tmp_path):
         (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "in" / name).write_bytes(content)
     pack(tmp_path / "in", tmp_path / "out.v2", 10, None)
-    samples = {json.loads(it["json"])["path"]: it for it in by_webdataset(tmp_path / "out.v2")}
-    assert {name: it["png"] for name, it in samples.items()} == originals
+    samples = {
+        json.loads(sample["json"])["path"]: sample for sample in by_webdataset(tmp_path / "out.v2")
+    }
+    assert {name: sample["png"] for name, sample in samples.items()} == originals
     assert [int(samples[name]["cls"]) for name in names] == [0, 0, 0, 0, 1]
     assert json.loads(samples[names[-1]]["json"])["class_name"] == "v1.1"
     assert sorted(images(dataset(str(tmp_path / "out.v2")))) == sorted(originals.values())
@@ -116,5 +120,5 @@ def test_an_interrupted_pack_does_not_pass_for_whole(tmp_path, photos):
         "pack", photos, tmp_path, "--shard-size", 40, target=die_at_the_second_shard
     ).wait() == [-9]
     assert "has not finished" in Job("index", tmp_path).fails()
-    assert [Path(it.url).exists() for it in pack(photos, tmp_path, 50, None)] == [True, True]
+    assert [Path(shard.url).exists() for shard in pack(photos, tmp_path, 50, None)] == [True, True]
     assert len(list(tmp_path.iterdir())) == 3

@@ -53,11 +53,12 @@ def test_local_and_remote_give_the_same_weights_and_resume_exactly(tmp_path):
     assert table["class_name"] == [files.CLASSES[label] for label in LABELS[::-1]]
 
     photos = files.write_photos(tmp_path / "photos", 30)
-    rows = [f"{it.relative_to(photos)};x;{it.parent.name}\n" for it in photos.rglob("*.png")]
+    rows = [f"{path.relative_to(photos)};x;{path.parent.name}\n" for path in photos.rglob("*.png")]
     (photos / "kinds.csv").write_text("".join(["path;label;kind\n", *rows]))
     by_table = {"eval.train": photos / "kinds.csv", "eval.label_field": "kind"}
     scores = [
-        dist_ssl.evaluate(tmp_path / "local", it) for it in (by_table, {"eval.train": photos})
+        dist_ssl.evaluate(tmp_path / "local", settings)
+        for settings in (by_table, {"eval.train": photos})
     ]
     assert scores[0] == scores[1]
 
@@ -82,7 +83,7 @@ def test_labels_of_each_kind(tmp_path, cache):
 
     def labels(field):
         found = metadata(dataset(path, label_field=field, **cache), field, **cache)
-        return [(it.label, it.class_name) for it in found]
+        return [(meta.label, meta.class_name) for meta in found]
 
     assert labels(None) == [(2, "c"), (None, None), (0, "a")]
     assert labels("site") == [(None, "x"), (None, None), (None, "y")]
@@ -111,7 +112,9 @@ def test_labels_make_groups_and_pack_joins_them_across_files(tmp_path, cache):
         dataset(str(data), pairs=True, **cache)
     pack(data, tmp_path / "out", 2, None, groups=True, settings=settings(**cache))
     assert dataset(f"{tmp_path}/out", pairs=True).counts.tolist() == [2, 1]
-    found = {it.path: (it.label, it.class_name) for it in metadata(dataset(f"{tmp_path}/out"))}
+    found = {
+        meta.path: (meta.label, meta.class_name) for meta in metadata(dataset(f"{tmp_path}/out"))
+    }
     assert found == {f"{n}.png": (n % 3, files.CLASSES[n % 3]) for n in range(30)}
 
 

@@ -50,10 +50,12 @@ def test_a_stored_run_and_embedding_folder_keep_their_samples_and_labels(tmp_pat
     for pause in (4, None):
         run = dist_ssl.train(stored / "run/config.yaml", places | {"train.stop_at_step": pause})
     unbroken = list(map(json.loads, (RELEASED / "unbroken.jsonl").read_text().splitlines()))
-    ours, theirs = ([it for it in rows if "loss" in it] for rows in (run.metrics, unbroken))
-    assert [it["keys"] for it in ours] == [it["keys"] for it in theirs]
-    np.testing.assert_allclose([it["loss"] for it in ours], [it["loss"] for it in theirs], 1e-6)
-    ours, theirs = ([it for it in rows if "knn_top1" in it][-1] for rows in (run.metrics, unbroken))
+    ours, theirs = ([row for row in rows if "loss" in row] for rows in (run.metrics, unbroken))
+    assert [row["keys"] for row in ours] == [row["keys"] for row in theirs]
+    np.testing.assert_allclose([row["loss"] for row in ours], [row["loss"] for row in theirs], 1e-6)
+    ours, theirs = (
+        [row for row in rows if "knn_top1" in row][-1] for rows in (run.metrics, unbroken)
+    )
     assert (ours["step"], ours["knn_top1"]) == (theirs["step"], theirs["knn_top1"])
 
 

@@ -95,7 +95,7 @@ def test_a_palette_image_and_an_rgb_one_are_both_photos():
     files = [get_testdata_file(f"examples_{name}.dcm") for name in ("palette", "rgb_color")]
     for settings in ({}, {"data.as_photos": True}):
         preprocess = checked(files, settings)
-        assert preprocess.spec.pixels.photos and all(preprocess(it).std() > 0.2 for it in files)
+        assert preprocess.spec.pixels.photos and all(preprocess(file).std() > 0.2 for file in files)
 
 
 def test_as_photos_leaves_no_grey_or_rgb_image_out():

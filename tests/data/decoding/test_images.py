@@ -152,7 +152,7 @@ def test_junk_exif_leaves_the_picture(kind, start, junk):
     clean = decode(encode(SCENE, kind))
     ways = [np.rot90(side, turns) for side in (clean, clean[::-1]) for turns in range(4)]
     # Junk that begins as an orientation may happen to be one.
-    assert any(np.array_equal(decode(content), it) for it in ways[: 8 if len(start) > 8 else 1])
+    assert any(np.array_equal(decode(content), way) for way in ways[: 8 if len(start) > 8 else 1])
 
 
 @pytest.mark.filterwarnings("error")

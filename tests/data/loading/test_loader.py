@@ -25,8 +25,10 @@ from tests.rigs.files import encode, picture, write_shards
 
 def opened(dataset, parts, workers=0, transform=None, epoch=0, **options):
     plans = (
-        Plan(it, 100 * epoch + 2 * it[:, None] + np.arange(2), stand_ins=lambda n: iter([n + 1]))
-        for it in map(np.array, parts)
+        Plan(
+            part, 100 * epoch + 2 * part[:, None] + np.arange(2), stand_ins=lambda n: iter([n + 1])
+        )
+        for part in map(np.array, parts)
     )
     demand = Demand(plans, max(map(len, parts)), lambda _: [0], lanes=1)
     cutter = RandomCrops(Views(size=8), transform)
@@ -37,9 +39,9 @@ def load(dataset, parts, **options):
     """`(views, N, 8, 8, 3)` pixels, the samples' descriptions, and the faults."""
     with opened(dataset, parts, **options) as loader:
         batches = [loader.next().result(60) for _ in parts]
-    pixels = np.concatenate([it.pixels for it in batches], axis=1)
-    faults = {index: fault for it in batches for index, fault in it.faults.items()}
-    return pixels, [meta for it in batches for meta in it.metadata], faults
+    pixels = np.concatenate([batch.pixels for batch in batches], axis=1)
+    faults = {index: fault for batch in batches for index, fault in batch.faults.items()}
+    return pixels, [meta for batch in batches for meta in batch.metadata], faults
 
 
 def leftovers():
@@ -58,10 +60,10 @@ def test_shards_give_the_same_with_workers_and_nothing_is_left(tmp_path):
     write_shards(tmp_path, [12], bad=[4])
     dataset, before = Dataset([Shard(str(tmp_path / "000.tar"), "a", 12)]), leftovers()
     parts = [range(first, first + 2) for first in range(0, 12, 2)]
-    alone, shared = (load(dataset, parts, workers=it, describe=True) for it in (0, 2))
+    alone, shared = (load(dataset, parts, workers=workers, describe=True) for workers in (0, 2))
     assert leftovers() == before
     assert np.array_equal(alone[0], shared[0]) and alone[1:] == shared[1:]
-    assert [it.label for it in alone[1][:6]] == [0, 1, 2, 0, 2, 2]
+    assert [meta.label for meta in alone[1][:6]] == [0, 1, 2, 0, 2, 2]
     assert alone[2] == {4: "0004 in a: it is not an image"}
 
 
@@ -122,15 +124,15 @@ def test_all_kinds_of_image_give_the_same_views(tmp_path):
             str(path),
             encode(image),
         ]
-        views = [load(OwnData([it]), [[0]])[0] for it in kinds]
-        assert all(np.array_equal(it, views[0]) for it in views) and views[0].std() > 5
+        views = [load(OwnData([kind]), [[0]])[0] for kind in kinds]
+        assert all(np.array_equal(view, views[0]) for view in views) and views[0].std() > 5
 
 
 def test_labels_are_read_on_request():
     labels = [3, np.int64(4), torch.tensor(5), -1, None, "cat", {"boxes": []}]
-    dataset = OwnData([(picture(0), it) for it in labels])
+    dataset = OwnData([(picture(0), label) for label in labels])
     metadata = load(dataset, [range(6)], describe=True)[1]
-    assert [it.label or it.class_name for it in metadata] == [3, 4, 5, None, None, "cat"]
+    assert [meta.label or meta.class_name for meta in metadata] == [3, 4, 5, None, None, "cat"]
     assert load(dataset, [[6]])[1][0].label is None
     with pytest.raises(UserError, match=r"label of dataset\[6\] is a dict"):
         load(dataset, [[6]], describe=True)

@@ -39,7 +39,7 @@ def test_the_rules_of_the_order(counts, batch, lanes, ranks, seed):
         # A new object, as after a resume, gives each rank its part of the same batch.
         fresh, at = Order(counts, seed, batch, lanes), len(batches) + step
         assert np.array_equal(
-            np.concatenate([fresh.indices(at, it) for it in shares]), batches[step]
+            np.concatenate([fresh.indices(at, share) for share in shares]), batches[step]
         )
         ahead = fresh.shards_ahead(at, shares[-1], last_step=10**6)
         assert len(ahead) <= 2 * len(set(fresh.lanes_of(shares[-1]))) and counts[ahead].all()
@@ -74,6 +74,8 @@ def test_each_of_two_nodes_reads_half_of_512_shards():
     order = Order(np.full(512, 64), 0, 256, 32)
     for node in range(2):
         own = share(256, node, 2)
-        ahead = {it for step in range(128) for it in order.shards_ahead(step, own, last_step=128)}
-        read = {it // 64 for step in range(128) for it in order.indices(step, own)}
+        ahead = {
+            shard for step in range(128) for shard in order.shards_ahead(step, own, last_step=128)
+        }
+        read = {index // 64 for step in range(128) for index in order.indices(step, own)}
         assert ahead == read and len(read) == 256

@@ -137,7 +137,7 @@ def standardised(inputs):
 
 @pytest.mark.parametrize("max_side", [None, 24])
 def test_each_form_alone_gives_the_scene(max_side):
-    expected = {it: standardised(model_inputs(files_of(it, 0, None))) for it in WRITERS}
+    expected = {writer: standardised(model_inputs(files_of(writer, 0, None))) for writer in WRITERS}
     for channels, number in FORMS:
         inputs = standardised(model_inputs(files_of(channels, number, max_side)))
         assert np.abs(inputs - expected[channels]).mean() < 0.06, WRITERS[channels][number]
@@ -189,6 +189,8 @@ def test_x_rays_whose_headers_say_too_little_are_refused_until_each_is_scaled_by
 def test_the_depth_and_window_of_a_scan_do_not_change_its_units():
     twelve = levels(SCENES[..., 0], 12)
     files = [dicom(values, bits=12, Modality="MR") for values in twelve]
-    files += [dicom(it, bits=16, Modality="MR", WindowCenter=9, WindowWidth=99) for it in twelve]
+    files += [
+        dicom(values, bits=16, Modality="MR", WindowCenter=9, WindowWidth=99) for values in twelve
+    ]
     inputs = model_inputs(files)
     assert np.array_equal(inputs[:COUNT], inputs[COUNT:])

@@ -27,7 +27,7 @@ def reference(content, views, seeds):
     width, height = image.size[::-1] if sideways else image.size
     draws = uniforms(seeds, Purpose.CROP, 25).tolist()
     scales = [(views.min_scale, 1)] * 2 + [(views.small_min_scale, views.min_scale)]
-    boxes = [crop_box(width, height, scales[min(n, 2)], it[3:]) for n, it in enumerate(draws)]
+    boxes = [crop_box(width, height, scales[min(n, 2)], drawn[3:]) for n, drawn in enumerate(draws)]
     spare = min(
         min(box[2] - box[0], box[3] - box[1]) / size
         for box, size in zip(boxes, views.sizes, strict=True)

@@ -23,14 +23,14 @@ def test_four_stains_stay_four_channels(dtype, top, spots):
     assert expected.shape[1] == 4 and expected[:, :3].std() > 0.5
     for settings in ({}, {"data.bands": [0, 1, 2, 3]}):
         assert np.array_equal(model_inputs(files, settings), expected)
-    assert checked([packed(it, 16)[1] for it in files]).spec.pixels.channels == 4
+    assert checked([packed(file, 16)[1] for file in files]).spec.pixels.channels == 4
 
 
 def test_a_mask_is_transparency_unless_data_bands_names_it():
     images = scenes(4, 100, 60000, count=8)
     images[..., 3] = 65535
     images[:, :8, :, 3] = 0
-    for files in ([tiff(it, photometric="rgb") for it in images], list(map(png, images))):
+    for files in ([tiff(image, photometric="rgb") for image in images], list(map(png, images))):
         inputs = model_inputs(files)
         assert (
             inputs.shape[1] == 3 and np.ptp(inputs[:, 0, :4]) == 0 and inputs[:, 0, 8:].std() > 0.5

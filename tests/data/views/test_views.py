@@ -71,7 +71,7 @@ def test_crops_are_distributed_as_torchvisions(size):
     theirs = [RandomResizedCrop.get_params(image, (0.2, 1), (3 / 4, 4 / 3)) for _ in range(3000)]
     theirs = np.array([(left, top, left + w, top + h) for top, left, h, w in theirs])
     draws = np.random.default_rng(0).random((3000, 22)).tolist()
-    ours = np.array([crop_box(*size, (0.2, 1), it) for it in draws])
+    ours = np.array([crop_box(*size, (0.2, 1), drawn) for drawn in draws])
     assert ours.mean(0) == pytest.approx(theirs.mean(0), abs=0.7)
     assert ours.std(0) == pytest.approx(theirs.std(0), abs=0.7)
 

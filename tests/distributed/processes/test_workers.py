@@ -57,8 +57,8 @@ def test_arrays_are_shared_and_not_copied(tmp_path):
         return (
             total,
             mapped.tolist(),
-            [it.path for it in memory],
-            sum(it.anonymous for it in memory),
+            [mapping.path for mapping in memory],
+            sum(mapping.anonymous for mapping in memory),
         )
 
     with Workers(work, 2) as workers:

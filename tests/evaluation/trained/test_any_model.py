@@ -50,7 +50,7 @@ def test_a_name_gives_timms_features_on_any_number_of_ranks(hub, test_photos):
     options = {"target": with_offline_hub, "env": {"HUB": hub}, "ranks": 2}
     Job("embed", VIT, test_photos, "out", "views.size=32", "eval.part_size=9", **options).succeeds()
     paths = pq.read_table("out")["path"].to_pylist()
-    images = torch.stack([preprocess(test_photos / it) for it in paths])
+    images = torch.stack([preprocess(test_photos / path) for path in paths])
     stock = timm.create_model(VIT.removeprefix("timm/"), True, img_size=32, num_classes=0)
     for features in (model(images), embedded("out")):
         assert_close(features, stock.eval()(images), rtol=1e-4, atol=1e-4)

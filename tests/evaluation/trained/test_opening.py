@@ -40,7 +40,7 @@ def run_with(folder, module, backbone):
     """A run in format version 1."""
     state = {"version": 1, "step": 1, "evaluated": "backbone", "backbone": backbone}
     state["config"] = load_config({}).saved()
-    tensors = {f"backbone.{key}": it for key, it in module.state_dict().items()}
+    tensors = {f"backbone.{key}": tensor for key, tensor in module.state_dict().items()}
     files = {"state.json": json.dumps(state).encode()}
     files["model.safetensors"] = safetensors.torch.save(tensors)
     step = folder / "checkpoints/step-00000001"
@@ -75,7 +75,9 @@ def test_a_run_on_a_module_object_opens_with_its_like(tmp_path, own):
 
 
 def test_a_resume_with_another_module_is_refused():
-    first, same, other = (load_config({}, own_backbone_settings(net(it))) for it in (2, 2, 1))
+    first, same, other = (
+        load_config({}, own_backbone_settings(net(number))) for number in (2, 2, 1)
+    )
     assert check_changes(first, same) == []
     with pytest.raises(UserError, match=r"model\.backbone was 'an object of class Sequential"):
         check_changes(first, other)
@@ -99,7 +101,7 @@ def test_large_onnx_weights_go_to_a_second_file(tmp_path, own, monkeypatch):
     export(run, tmp_path / "out/a.onnx", backbone=given)
     assert globals_now() == before and given.training and torch.equal(given[0].weight, weights)
     moved = (tmp_path / "out").rename(tmp_path / "moved")
-    assert sorted(it.name for it in moved.iterdir()) == ["a.onnx", "a.onnx.data"]
+    assert sorted(entry.name for entry in moved.iterdir()) == ["a.onnx", "a.onnx.data"]
     assert (moved / "a.onnx").stat().st_size < weights.nbytes
     images = torch.randn(3, 3, 16, 16)
     session = onnxruntime.InferenceSession(moved / "a.onnx", providers=["CPUExecutionProvider"])

@@ -54,8 +54,9 @@ def test_timm_gives_our_features_and_maps_as_the_docs_say(tmp_path, monkeypatch,
         assert_close(model(images), ours(images))
     found = snippet("Feature maps for a detector")
     assert found["strides"] == strides
-    assert [it.shape[1:] for it in found["maps"]] == [
-        (width, 320 // it, 480 // it) for width, it in zip(found["channels"], strides, strict=True)
+    assert [feature_map.shape[1:] for feature_map in found["maps"]] == [
+        (width, 320 // stride, 480 // stride)
+        for width, stride in zip(found["channels"], strides, strict=True)
     ]
     assert timm.create_model("local-dir:exported", True, num_classes=7)(images).shape == (1, 7)
 

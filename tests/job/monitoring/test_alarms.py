@@ -26,7 +26,7 @@ def test_a_loss_that_stays_above_its_worst_level_after_the_warm_up():
 
 
 def ranks(*values, every=1):
-    return [{"step": step * every, "effective_rank": it} for step, it in enumerate(values)]
+    return [{"step": step * every, "effective_rank": value} for step, value in enumerate(values)]
 
 
 def test_a_rank_that_halves_counts_from_pretrained_weights_or_after_the_early_dip():

@@ -36,15 +36,19 @@ def test_runs_as_json_a_table_and_a_page(tmp_path, photos, test_photos):
     before = contents(runs)
 
     found = json.loads(Job("compare", first, runs, "--json").succeeds().stdout)
-    assert [it["run"] for it in found] == list(map(str, (first, second, stored)))
+    assert [row["run"] for row in found] == list(map(str, (first, second, stored)))
     one, two, old = found
-    assert [(it["state"], it["step"]) for it in found] == [
+    assert [(row["state"], row["step"]) for row in found] == [
         ("finished", 4),
         ("paused", 2),
         ("paused", 3),
     ]
     knn = [row["knn_top1"] for row in rows(first, "knn_top1")]
-    assert [one[it]["knn_top1"] for it in ("start", "best", "end")] == [knn[0], max(knn), knn[-1]]
+    assert [one[moment]["knn_top1"] for moment in ("start", "best", "end")] == [
+        knn[0],
+        max(knn),
+        knn[-1],
+    ]
     seconds = sum(8 / row["images_per_s"] for row in rows(first))
     assert one["seconds"] == pytest.approx(seconds, abs=1e-3) and old["seconds"] > 0
     assert (one["eval"], two["eval"], two["start"]) == (None, scores, None)

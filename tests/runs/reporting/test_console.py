@@ -128,6 +128,6 @@ def test_work_within_work_shares_the_terminals_bar(monkeypatch):
     with progress.progress("Training", 2):
         (bar,) = progress._open_bars
         for _ in progress.tracked("kNN", [1]):
-            assert [it.description for it in bar.tasks] == ["Training", "kNN"]
+            assert [task.description for task in bar.tasks] == ["Training", "kNN"]
         assert len(bar.tasks) == 1
     assert not progress._open_bars

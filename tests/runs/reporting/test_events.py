@@ -11,7 +11,7 @@ from tests.rigs.runs import TINY, train
 
 def test_each_step_is_there_once_after_a_resume_from_an_earlier_checkpoint(tmp_path, shards):
     def logged(reader, tag):
-        return [(it.step, it.value) for it in reader.Reload().Scalars(tag)]
+        return [(event.step, event.value) for event in reader.Reload().Scalars(tag)]
 
     settings = ["checkpoint.every_steps=3", "log.tensorboard=true"]
     train(tmp_path, shards, "train.stop_at_step=2").succeeds()

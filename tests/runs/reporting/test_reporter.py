@@ -25,7 +25,9 @@ def report_a_run(run_dir, resumed_at=None):
 
 def test_stray_files_are_neither_shown_nor_removed(tmp_path, capsys):
     (tmp_path / "pictures/neighbours-00000009.jpg").mkdir(parents=True)
-    strays = [tmp_path / f"pictures/neighbours-{it}.jpg" for it in ("00000000 copy", "", "²")]
+    strays = [
+        tmp_path / f"pictures/neighbours-{ending}.jpg" for ending in ("00000000 copy", "", "²")
+    ]
     for path in strays:
         path.touch()
     report_a_run(tmp_path).close()

@@ -128,7 +128,7 @@ def test_a_client_that_dies_is_said_once(tmp_path, capsys):
     wait_until(lambda: "W&B failed" in capsys.readouterr().err)
     tracker.log({"step": 2, "loss": 1.0})
     tracker.finish("finished", 60)
-    assert not capsys.readouterr().err and not any(it.is_alive() for it in tracker._threads)
+    assert not capsys.readouterr().err and not any(thread.is_alive() for thread in tracker._threads)
 
 
 def test_a_run_keeps_its_id_but_in_a_sweep(monkeypatch):

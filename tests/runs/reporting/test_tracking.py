@@ -73,7 +73,10 @@ def test_offline_with_no_key_and_one_id_for_all_launches(tmp_path, shards, unbro
     first, second = sorted(tmp_path.glob("wandb/offline-run-*/*.wandb"))
     assert first.name == second.name == f"run-{status(tmp_path)['wandb_id']}.wandb"
     assert b"grad_norm" in first.read_bytes()
-    assert [b"backbone.safetensors" in it.read_bytes() for it in (first, second)] == [False, True]
+    assert [b"backbone.safetensors" in file.read_bytes() for file in (first, second)] == [
+        False,
+        True,
+    ]
     assert_same_state(tmp_path, unbroken)
 
 

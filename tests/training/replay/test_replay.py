@@ -65,7 +65,9 @@ def as_on_a_gpu(fails_at):
         state = step.state
 
         def tensors():
-            gradients = [it.grad for it in state.network.parameters() if it.grad is not None]
+            gradients = [
+                weight.grad for weight in state.network.parameters() if weight.grad is not None
+            ]
             return [*state.network.state_dict().values(), *state._moments().values(), *gradients]
 
         step.replayer.graphs = Graphs(tensors, fails_at)
