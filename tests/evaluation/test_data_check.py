@@ -39,7 +39,7 @@ def test_the_log_and_the_reports_first_picture_show_how_the_data_was_read(tmp_pa
     (folder / "notes.txt").touch()
     run = train(tmp_path / "run", folder, {})
     line = (
-        f"Data: 16 images in {folder}; split train; 2 class(es) from sub-folders (a, b); "
+        f"Data: 16 images in {folder}; split train; 2 classes from sub-folders (a, b); "
         "passed over 1 .txt file."
     )
     page = (run.path / "report.html").read_text()

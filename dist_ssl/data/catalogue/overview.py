@@ -35,7 +35,7 @@ def overview(dataset: Dataset, seen: Collection[Label]) -> list[str]:
 
 def _of_folder(url: str, folder: ImageFolder) -> str:
     images = len(folder.files)
-    parts = [f"{images:,} images in {url}"]
+    parts = [f"{counted(images, 'image')} in {url}"]
     if isinstance(folder, CutFolder) and folder.is_cut:
         parts = of_pieces(url, folder)
     elif len(folder) < images:
@@ -46,14 +46,14 @@ def _of_folder(url: str, folder: ImageFolder) -> str:
     origin = f"the column {folder.label_column}" if folder.label_column else "sub-folders"
     if folder.classes:
         names = some([str(label) for label in folder.classes])
-        parts.append(f"{len(folder.classes):,} class(es) from {origin} ({names})")
+        parts.append(f"{counted(len(folder.classes), 'class', 'classes')} from {origin} ({names})")
     unlabelled = int((folder.files[:, 2] < 0).sum())
     if unlabelled and (folder.classes or (folder.texts is None and folder.masks is None)):
         parts.append(f"{unlabelled:,} with no label" if folder.classes else "no labels")
     if count := folder.count_captions():
-        parts.append(f"{count:,} captions from {folder.text_origin}")
+        parts.append(f"{counted(count, 'caption')} from {folder.text_origin}")
     if folder.masks is not None:
-        parts.append(f"{folder.count_masks():,} masks")
+        parts.append(counted(folder.count_masks(), "mask"))
     if folder.others:
         parts.append(f"passed over {folder.other_files()}")
     return "; ".join(parts) + "."
@@ -64,7 +64,7 @@ def of_pieces(url: str, folder: CutFolder) -> list[str]:
     files = f"{counted(len(folder.files), 'file')} in {url}"
     if tiling.side:
         level = f" at level {tiling.level}" if tiling.level else ""
-        parts = [f"{len(folder):,} tiles of {tiling.side} px{level} from {files}"]
+        parts = [f"{counted(len(folder), 'tile')} of {tiling.side} px{level} from {files}"]
         if not tiling.keeps_blank:
             parts.append(f"left out {folder.blank_tiles:,} blank tiles (no data, or bare glass)")
         return parts
@@ -77,7 +77,7 @@ def of_pieces(url: str, folder: CutFolder) -> list[str]:
 
 def _of_shards(place: str, shards: Sequence[Shard]) -> str:
     samples = sum(shard.count or 0 for shard in shards)
-    text = f"{samples:,} samples in {counted(len(shards), 'shard')} in {place}"
+    text = f"{counted(samples, 'sample')} in {counted(len(shards), 'shard')} in {place}"
     splits = _splits([shard.location.rpartition("/")[2] for shard in shards])
     if splits := splits or _splits([place.rpartition("/")[2]]):
         text += f"; split {some(splits)}"

@@ -21,7 +21,11 @@ class Background(Future[T]):
         self._thread.start()
 
     def end(self) -> None:
-        """Unfinished work stops at its next line of Python, which a blocked call puts off."""
+        """Unfinished work stops at its next line of Python, which a blocked call puts off.
+
+        The work may be a library's, such as compiling or a download, which looks at no flag of
+        ours. Left alone, it would go on in a notebook after Ctrl-C.
+        """
         if not self.done():
             ctypes.pythonapi.PyThreadState_SetAsyncExc(
                 ctypes.c_ulong(self._thread.ident or 0), ctypes.py_object(Cancelled)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from dist_ssl.methods import is_supervised
 from dist_ssl.runs.metrics import Row, is_training_row
 from dist_ssl.runs.scores import main_kind
 from dist_ssl.training.schedule import Schedule
@@ -70,7 +71,8 @@ class Alarms:
 
     def _of_evaluation(self, row: Row) -> Iterator[Alarm]:
         rank = row.get("effective_rank")
-        if rank is None:
+        # Labels draw the features towards one direction for each class, as they should.
+        if rank is None or is_supervised(self.schedule.config.method):
             return
         # With labels, the rank is measured on other images.
         alike = [earlier for earlier in self._ranked if main_kind(earlier) == main_kind(row)]

@@ -13,18 +13,18 @@ from dist_ssl.runs.scores import comparable
 from dist_ssl.storage.opening import Folder
 
 _ERRORS_OF_A_REAL_CHANGE = 2
-_FEWEST_USEFUL_STEPS = 50
+_FEW_STEPS = 50
 
 
 def too_short(config: Config, total_steps: int) -> str:
     """Empty unless the run has only a handful of steps, as a small folder gives by default."""
-    if total_steps >= _FEWEST_USEFUL_STEPS:
+    if total_steps >= _FEW_STEPS:
         return ""
     way_out = "raise train.epochs, or lower train.batch_size"
     if config.train.steps:
         way_out = "raise train.steps"
     steps = counted(total_steps, "step")
-    return f"This run has only {steps}, too few to learn much: for a longer one, {way_out}."
+    return f"This run has only {steps}. For a longer one, {way_out}."
 
 
 def verdict(run_dir: Folder, rows: Iterable[Row], last_step: int | None = None) -> str:

@@ -37,6 +37,11 @@ def test_a_rank_that_halves_counts_from_pretrained_weights_or_after_the_early_di
     assert titles([{**ranks(18)[0], "knn_top1": 50}], pretrained, earlier=ranks(112)) == []
 
 
+def test_a_rank_may_fall_under_labels_or_masks():
+    for method in ("classify", "segment"):
+        assert titles(ranks(77, 34, 3), "model.init=pretrained", f"method.name={method}") == []
+
+
 def test_a_rank_that_falls_to_a_few_even_across_a_resume():
     assert titles(ranks(6, 5, 40, 25, 12)) == []
     assert titles(ranks(112, 30, 5, 4)) == [(2, "The features have lost rank")]
