@@ -1,7 +1,8 @@
 """Jobs of real rank processes.
 
 They are forked from a server that has imported torch already, so a launch takes a moment instead
-of ten seconds. `Torchrun` is for the tests of the launcher itself.
+of ten seconds. Where a GPU is visible, they start afresh.
+`Torchrun` is for the tests of the launcher itself.
 """
 
 import json
@@ -16,6 +17,7 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 
@@ -56,6 +58,21 @@ def _rank(target, args, environment, cwd, logs):
     target(*args)
 
 
+def _start(target, args, environment, cwd, logs):
+    import torch
+
+    arguments = {"target": _rank, "args": (target, args, environment, cwd, logs)}
+    if not torch.cuda.device_count():
+        process = _FORKS.Process(**arguments)
+        process.start()
+        return process
+    # Some of torch's imports start CUDA, which then works in no fork and rereads no environment.
+    process = multiprocessing.get_context("spawn").Process(**arguments)
+    with patch.dict(os.environ, environment):
+        process.start()
+    return process
+
+
 def run_cli(*arguments):
     from dist_ssl.cli import main
 
@@ -82,11 +99,7 @@ class Job:
             place = {**_A_NODE_EACH, "NCCL_HOSTID": rank} if as_nodes else {"LOCAL_RANK": rank}
             own = {k: str(v) for k, v in {**shared, "RANK": rank, **place}.items()}
             folder = cwd[rank] if isinstance(cwd, list) else cwd or os.getcwd()
-            process = _FORKS.Process(
-                target=_rank, args=(target, args, own, folder, self._logs.name)
-            )
-            process.start()
-            self.processes.append(process)
+            self.processes.append(_start(target, args, own, folder, self._logs.name))
         self.pids = [process.pid for process in self.processes]
 
     @property
