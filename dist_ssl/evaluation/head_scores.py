@@ -90,12 +90,13 @@ def _answers(head: Head, block: Block) -> Iterator[_Answer]:
 def _score_classes(extractor: Extractor, head: Head, dataset: Dataset, name: str) -> HeadScore:
     world, classes = extractor.world, head.spec.classes
     own = own_blocks(dataset, extractor.config.eval.batch_size, world)
-    features, fingerprints = [torch.empty(0, extractor.width, dtype=extractor.dtype)], []
+    features = torch.empty(sum(map(len, own)), extractor.width, dtype=extractor.dtype)
+    fingerprints: list[int] = []
     answers: list[_Answer] = []
     with closing(extractor.blocks(dataset, own, f"Scoring {name}", fingerprints=True)) as blocks:
         for block in blocks:
             answers += _answers(head, block)
-            features.append(block.features)
+            features[len(fingerprints) :][: len(block.features)] = block.features
             fingerprints += units_of(block.metadata, block.fingerprints).tolist()
     found = set().union(*world.gather({answer.label for answer in answers}))
     places = _places_among(classes, Labels(name, found))
@@ -114,7 +115,8 @@ def _score_classes(extractor: Extractor, head: Head, dataset: Dataset, name: str
         "confusion": _confusion(table, classes),
     }
     samples = [answer.sample for answer in worst]
-    return HeadScore(row, accuracy.per_class, images, samples, torch.cat(features), fingerprints)
+    features = features[: len(fingerprints)]
+    return HeadScore(row, accuracy.per_class, images, samples, features, fingerprints)
 
 
 def _surest(answers: Iterable[_Answer]) -> list[_Answer]:

@@ -112,9 +112,10 @@ def score_masks(
     """
     world, classes, total = extractor.world, len(data.classes), len(data.indices)
     table, by_group = np.zeros((classes, classes), int), np.zeros((_GROUPS, 2, classes), int)
-    features = [torch.empty(0, extractor.width, dtype=extractor.dtype)]
+    # Taken at once: small tensors kept between the large ones of each image fragment the heap.
+    features = torch.empty(min(total, _MOST_FEATURES), extractor.width, dtype=extractor.dtype)
     worst: list[tuple[float, int]] = []
-    fingerprints, overlap, stretches = [], 0, data.stretches(_GROUPS)
+    fingerprints, overlap, kept, stretches = [], 0, 0, data.stretches(_GROUPS)
     with closing(masked_images(extractor, data, head)) as images:
         for image in images:
             if image.fingerprint in fitted_on:
@@ -129,7 +130,8 @@ def score_masks(
                 accuracy = own.trace() / own.sum()
                 worst = heapq.nsmallest(_WORST, [*worst, (accuracy, image.number)])
             if image.number % -(-total // _MOST_FEATURES) == 0:
-                features.append(image.pooled[None].to("cpu", copy=True))
+                features[kept] = image.pooled
+                kept += 1
     table, by_group = np.sum(world.gather(table), 0), np.sum(world.gather(by_group), 0)
     scored, overlap = sum(world.gather(len(fingerprints))), sum(world.gather(overlap))
     if not table.any():
@@ -137,7 +139,7 @@ def score_masks(
         raise Unscorable(f"{data.name} has {cause}. Give other images with masks in eval.test.")
     worst = heapq.nsmallest(_WORST, [pair for part in world.gather(worst) for pair in part])
     samples = [int(data.indices[number]) for _, number in worst]
-    error, pooled = miou_error(by_group), torch.cat(features)
+    error, pooled = miou_error(by_group), features[:kept].clone()
     return MaskScore(
         table, data.classes.names, error, scored, overlap, samples, pooled, fingerprints
     )

@@ -36,6 +36,7 @@ from dist_ssl.job.teacher_pass import consult_teacher
 from dist_ssl.methods.needs import Needs
 from dist_ssl.runs import checkpoints, folder
 from dist_ssl.runs.metrics import read_rows
+from dist_ssl.runs.reporting.verdict import too_short
 
 
 def launch(
@@ -123,6 +124,8 @@ def _introduce(setup: Setup, origin: Origin, samples: int, run_dir: str, world: 
         f"{counted(step.chunks.count, 'chunk')}, {counted(world.size, 'rank')} on "
         f"{world.device.type} in {step.hardware.precision}."
     )
+    if advice := too_short(config, step.schedule.total_steps):
+        say(advice)
     if size := step.state.weight_size:
         say(
             f"optim.relative_lr: the backbone's weights are about {size:g} in size, so its rate "

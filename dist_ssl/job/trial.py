@@ -42,7 +42,7 @@ def try_steps(config: Config, dataset: Dataset | None, world: World) -> str:
                 seconds = time.perf_counter() - started
     losses, memories = zip(*world.gather((loss, _peak_memory(world.device))), strict=True)
     return (
-        f"loss {sum(losses) / len(losses):.3f}, {order.batch_size / seconds:,.0f} images/s "
+        f"loss {sum(losses) / len(losses):.3f}, {order.batch_size / seconds:,.1f} images/s "
         f"in {hardware.precision}, peak memory {count_bytes(max(memories))} per rank"
         f"{', replayed' if step.replayer.replayed_steps else ''}"
     )

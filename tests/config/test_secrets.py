@@ -130,7 +130,7 @@ def test_no_file_holds_a_secret(tmp_path, shards):
             planted |= dict.fromkeys(["wandb.project", "wandb.entity"], f"hf_token={secret}")
             # These would have no effect here, and be refused.
             planted |= dict.fromkeys(["model.init_prefix", "data.label_field", "data.member"])
-            planted |= dict.fromkeys(["data.text_field", "eval.text_field"])
+            planted |= dict.fromkeys(["data.text_field", "eval.text_field", "data.mask_field"])
             planted["eval.prompts"] = json.dumps([planted["eval.prompts"] + " {}"])
             planted |= {key: json.dumps(arguments(secret)) for key in KEYS if key.endswith(".args")}
             plain = {"run_dir": run, "train.stop_at_step": stop, "train.batch_size": 4}

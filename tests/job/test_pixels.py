@@ -195,7 +195,10 @@ def test_settings_override_what_is_found():
         ({"data.value_range": [5, 5]}, "low must be less than high"),
         ({"views.mean": [0, 0, 0]}, "views.mean has 3 value"),
         ({"views.colour": True}, "choose red, green and blue"),
-        ({"model.backbone": "tests.rigs.plugins:Small"}, "Build it for 6 input channel"),
+        (
+            {"model.backbone": "tests.rigs.plugins:Small"},
+            "views of 6 channels .* Build it for that many",
+        ),
     ],
 )
 def test_settings_that_do_not_suit_the_channels_are_named(tmp_path, settings, message):

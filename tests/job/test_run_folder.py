@@ -1,11 +1,14 @@
 """What a launch does with the folder that it finds."""
 
+import re
 import shutil
 
 import pytest
 import yaml
 
+from dist_ssl.config.loading import load_config
 from dist_ssl.runs import checkpoints
+from dist_ssl.runs.reporting.verdict import too_short
 from dist_ssl.storage.disk import Disk
 from tests.rigs import files
 from tests.rigs.jobs import Job, column, rows, status
@@ -35,7 +38,8 @@ def test_what_a_finished_run_holds(unbroken):
     assert all("loss" not in row for row in rows(unbroken, "effective_rank"))
     assert {path.suffix for path in unbroken.glob("checkpoints/*/*")} == {".json", ".safetensors"}
     report = (unbroken / "report.html").read_text()
-    assert report.count("data:image/jpeg") == 6 and "<polyline" in report
+    # The data, the pairs, and four steps of neighbours and of patches.
+    assert report.count("data:image/jpeg") == 10 and "<polyline" in report
     assert "http" not in report.replace("http-equiv", "").split("data:image")[0]
 
 
@@ -179,3 +183,11 @@ def test_a_chunk_too_small_for_batch_norm(tmp_path, shards):
 def test_a_container_refuses_a_folder_that_would_vanish(shards):
     for folder in ("/dist-ssl-run", "/dev/shm/dist-ssl-run"):
         assert "would vanish" in train(folder, shards, env={"DIST_SSL_NEEDS_MOUNT": 1}).fails()
+
+
+def test_a_run_of_a_few_steps_says_so_with_the_setting_that_makes_it_longer(tmp_path, shards):
+    first, last = re.findall(".*This run has only.*", train(tmp_path, shards).succeeds().stderr)
+    assert first == "This run has only 10 steps. For a longer one, raise train.steps."
+    assert last.startswith("Finished at step 10.")
+    by_epochs = load_config({}, {"train.epochs": 1})
+    assert "raise train.epochs" in too_short(by_epochs, 49) and not too_short(by_epochs, 50)

@@ -176,7 +176,8 @@ def run_with_a_full_disk(*args):
 
 def test_a_full_disk_loses_nothing(tmp_path, shards, unbroken):
     train(tmp_path, shards, "train.stop_at_step=3").succeeds()
-    job = train(tmp_path, shards, "checkpoint.every_steps=2", ranks=2, target=run_with_a_full_disk)
+    settings = "checkpoint.every_steps=2", "log.pictures=false"  # So that the report still fits.
+    job = train(tmp_path, shards, *settings, ranks=2, target=run_with_a_full_disk)
     assert "File too large" in job.fails(1)
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000003"]
     train(tmp_path, shards).succeeds()

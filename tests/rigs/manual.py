@@ -81,11 +81,12 @@ def shrink_everything(hub):
     vit, resnet = timm.models.VisionTransformer, torchvision.models.ResNet
     vit.__init__ = _with(vit.__init__, embed_dim=16, depth=3, num_heads=1)
     timm.models.ResNet.__init__ = _with(
-        timm.models.ResNet.__init__, channels=(4, 8, 16, 32), layers=(1, 1, 1, 1)
+        timm.models.ResNet.__init__, channels=(8, 8, 16, 32), layers=(1, 1, 1, 1)
     )
+    # With AVX2, torch 2.14 corrupts the heap in a strided 1 x 1 convolution of under 8 channels.
     make_layer = resnet._make_layer
     resnet._make_layer = lambda self, block, planes, _, **options: make_layer(
-        self, block, planes // 16, 1, **options
+        self, block, planes // 8, 1, **options
     )
     constants.HF_HUB_OFFLINE, constants.HF_HUB_CACHE = True, os.fspath(hub)
     _publish_stand_ins(Path(hub))

@@ -115,7 +115,7 @@ def test_on_nfs_the_downloads_of_others_stay(tmp_path, cache, monkeypatch):
         flock(file, how)
 
     monkeypatch.setattr(fcntl, "flock", flock_as_on_nfs)
-    with NodeCache(settings(**cache)).part(100, lambda: None) as others:
+    with NodeCache(settings(**cache)).partial_copy(100, lambda: None) as others:
         (tmp_path / "cache" / f"{'0' * 24}.part").write_bytes(b"of a killed job")
         assert len(dataset(f"{tmp_path}/0.tgz", **cache)) == 4
         assert list(map(str, (tmp_path / "cache").glob("*.part"))) == [others.file.name]

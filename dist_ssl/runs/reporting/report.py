@@ -32,7 +32,7 @@ class Report:
         self.store, self.run_dir = store, store.root
         self.total_steps, self._saved = total_steps, config.saved()
         self._config_text = text.dump(self._saved)
-        self.too_short = too_short(config, total_steps)
+        self._too_short = too_short(config, total_steps)
         self.curves = Curves()
         self.warnings: list[str] = []
         self._evaluations: list[Row] = []
@@ -45,7 +45,7 @@ class Report:
     def verdict(self, state: str, step: int) -> str:
         has_backbone = state in ("finished", "paused")
         change = verdict(self.store, self._evaluations, step if has_backbone else None)
-        return f"{change} {self.too_short}".strip() if state == "finished" else change
+        return f"{change} {self._too_short}".strip() if state == "finished" else change
 
     def write(self, state: str, step: int, error: str | None = None) -> None:
         pairs, data = (self.run_dir / folder.PICTURES / name for name in ("pairs.jpg", "data.jpg"))

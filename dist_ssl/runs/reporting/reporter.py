@@ -26,7 +26,7 @@ _SHOWN = {
     "loss": "loss {:.4f}",
     "train_accuracy": "right {:.1f}%",
     "lr": "lr {:.2e}",
-    "images_per_s": "{:,.0f} images/s",
+    "images_per_s": "{:,.1f} images/s",
     "head_top1": "accuracy {:.2f}%",
     "head_miou": "mIoU {:.2f}%",
     "text_to_image_r1": "recall at 1 from text {:.1f}%",
@@ -56,8 +56,6 @@ class Reporter:
         self.store, self.config, run_dir = store, config, store.root
         self.metrics = MetricsFile(store, resumed_at)
         self.report = Report(store, config, total_steps)
-        if self.report.too_short:
-            say(self.report.too_short)
         self.tracker = Tracker(config, run_dir, run_id)
         self.last_evaluated: int | None = None
         self._live = LiveOutput() if in_notebook() else None

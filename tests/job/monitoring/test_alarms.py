@@ -39,7 +39,7 @@ def test_a_rank_that_halves_counts_from_pretrained_weights_or_after_the_early_di
 
 def test_a_rank_may_fall_under_labels_or_masks():
     for method in ("classify", "segment"):
-        assert titles(ranks(77, 34, 3), "model.init=pretrained", f"method.name={method}") == []
+        assert titles(ranks(77, 34, 3), f"method.name={method}", "method.out_dim=null") == []
 
 
 def test_a_rank_that_falls_to_a_few_even_across_a_resume():

@@ -119,7 +119,8 @@ def test_the_dashboard_charts_what_a_run_logs(unbroken):
         for y in panel.y
     }
     logged = {name for row in rows(unbroken, "step") for name in row}
-    assert charted - logged == {"knn_top1", "device_memory_gb"}
+    with_labels_or_masks = {"knn_top1", "miou", "head_top1", "head_miou", "train_accuracy"}
+    assert charted - logged == {*with_labels_or_masks, "device_memory_gb"}
     assert "not logged in" in Job("dashboard", "team").fails()
 
 
