@@ -242,8 +242,9 @@ def dashboard(
 
 def _as_a_job(work: Callable[[], T]) -> T:
     """torchrun signals every rank as soon as one ends, so signals stay caught up to our own end."""
-    # Else every rank advises against a DDP setting that exact resume depends on.
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    # Else every rank advises against a DDP setting that exact resume depends on, and on GPUs
+    # buries our message on a lost rank under C++ stack traces. Faults are raised all the same.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")
     with catching_stop_signals():
         try:
             return work()

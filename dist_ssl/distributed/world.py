@@ -232,7 +232,10 @@ def _of_last_rank(own: str, store: Any, world: World) -> str:
 
 
 def is_lost_contact(error: BaseException) -> bool:
-    return isinstance(error, dist.DistError) or "gloo/" in str(error)
+    """gloo's errors name its source files, but for those of a wait beside one that timed out."""
+    return (
+        isinstance(error, dist.DistError) or "gloo/" in str(error) or "pair closure" in str(error)
+    )
 
 
 def _own_device(local_rank: int, local_size: int) -> torch.device:

@@ -6,6 +6,8 @@ import time
 
 import pytest
 
+from dist_ssl.distributed.processes.background import Background
+from dist_ssl.distributed.world import joining
 from dist_ssl.job import watchdog
 from dist_ssl.job.monitoring.monitor import Monitor
 from tests.rigs import jobs
@@ -42,3 +44,22 @@ def test_it_ends_near_the_timeout_and_the_run_has_failed_in_plain_words(tmp_path
 def test_it_leaves_a_healthy_job_alone(tmp_path, shards):
     train(tmp_path / "watched", shards, "train.steps=4", ranks=2, target=as_on_a_gpu).succeeds()
     assert status(tmp_path / "watched")["state"] == "finished"
+
+
+def errors_of_two_waits_for_a_silent_rank(folder):
+    with joining(2) as world:
+        if world.rank:
+            time.sleep(600)
+        first = Background(lambda: world.link.greatest([0], 1))
+        time.sleep(1)
+        second = Background(lambda: world.link.greatest([0], 2))
+        said = [str(world.explain(wait.exception())) for wait in (first, second)]
+        (folder / "said").write_text("\n".join(said))
+        os._exit(0)
+
+
+def test_a_wait_that_another_waits_timeout_breaks_off_is_explained_too(tmp_path):
+    with jobs.Job(tmp_path, ranks=2, target=errors_of_two_waits_for_a_silent_rank) as job:
+        job.processes[0].join(60)
+    first, second = (tmp_path / "said").read_text().splitlines()
+    assert first.startswith("Another rank") and second.startswith("Another rank")

@@ -5,7 +5,7 @@ import os
 # Set before torch or wandb is imported. The last four keep every client on this machine.
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
-    "TORCH_CPP_LOG_LEVEL": "ERROR",
+    "TORCH_CPP_LOG_LEVEL": "FATAL",
     "WANDB_X_DISABLE_STATS": "true",
     "WANDB_ERROR_REPORTING": "false",
     "AWS_EC2_METADATA_DISABLED": "true",

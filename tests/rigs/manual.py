@@ -81,7 +81,7 @@ def shrink_everything(hub):
     vit, resnet = timm.models.VisionTransformer, torchvision.models.ResNet
     vit.__init__ = _with(vit.__init__, embed_dim=16, depth=3, num_heads=1)
     timm.models.ResNet.__init__ = _with(
-        timm.models.ResNet.__init__, channels=(8, 8, 16, 32), layers=(1, 1, 1, 1)
+        timm.models.ResNet.__init__, channels=(8, 16, 32, 64), layers=(1, 1, 1, 1)
     )
     # With AVX2, torch 2.14 corrupts the heap in a strided 1 x 1 convolution of under 8 channels.
     make_layer = resnet._make_layer
