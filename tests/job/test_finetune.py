@@ -176,6 +176,16 @@ def test_a_segmenter(tmp_path, with_masks, segmenter, on_three_ranks):
         assert (np.array(meta["mask_values"])[numbers] != mask).sum() <= 1  # but for a tie
 
 
+def test_predicting_into_a_bucket(tmp_path, s3, with_masks, segmenter):
+    for out in ("s3://bucket/out", tmp_path / "out"):
+        dist_ssl.predict(segmenter.path, with_masks / "test/images", out)
+    theirs, ours = (
+        {path.name: path.read_bytes() for path in folder.glob("_masks/*")}
+        for folder in (s3.copy("out"), tmp_path / "out")
+    )
+    assert theirs == ours and len(ours) == 7
+
+
 def test_predicting_goes_on_and_harms_nothing(tmp_path, with_masks, segmenter, classifier):
     images, out, small = tmp_path / "images", tmp_path / "out", {"eval.part_size": 2}
     images.mkdir()
