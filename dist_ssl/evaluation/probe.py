@@ -1,7 +1,7 @@
 """A linear classifier on frozen features, its learning rate chosen on held-out training rows."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -76,13 +76,20 @@ class Probe:
         per_epoch = math.ceil(len(rows) / _BATCH)
         epochs = max(self.epochs, math.ceil(_LEAST_STEPS / per_epoch))
         generator = torch.Generator().manual_seed(0)
-        for epoch in tracked("Linear probe", range(epochs), unit="epochs"):
+
+        def batches() -> Iterator[tuple[Tensor, Tensor]]:
             shuffled = rows[torch.randperm(len(rows), generator=generator)]
-            for number, batch in enumerate(shuffled.tensor_split(per_epoch)):
+            for batch in shuffled.tensor_split(per_epoch):
                 inputs = self._inputs(self.features.index_select(0, batch))
-                slopes = self._slopes(_logits(inputs, weights), self._targets(batch, weights))
+                yield inputs, self._targets(batch, weights)
+
+        # A single batch is the same in each of its thousand epochs.
+        only = list(batches()) if per_epoch == 1 else None
+        for epoch in tracked("Linear probe", range(epochs), unit="epochs"):
+            for number, (inputs, targets) in enumerate(only or batches()):
+                slopes = self._slopes(_logits(inputs, weights), targets)
                 velocity.flatten(0, 1).addmm_(
-                    slopes.flatten(0, 1), inputs, beta=0.9, alpha=1 / len(batch)
+                    slopes.flatten(0, 1), inputs, beta=0.9, alpha=1 / len(inputs)
                 )
                 decay = (1 + math.cos(math.pi * (epoch + number / per_epoch) / epochs)) / 2
                 weights.addcmul_(velocity, peaks, value=-decay)
