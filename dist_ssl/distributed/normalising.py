@@ -83,7 +83,7 @@ def _unbiased(variance: Tensor, count: Tensor) -> Tensor:
     return variance * (count / (count - 1).clamp(min=1))
 
 
-def _over_ranks(sums: Tensor, group_name: str | None) -> Tensor:
+def _over_ranks(sums: Tensor, group_name: Any) -> Tensor:
     """In the form that the compiler keeps in order among the other collectives."""
     if group_name is None:
         return sums

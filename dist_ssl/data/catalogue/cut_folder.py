@@ -9,7 +9,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from dist_ssl.config.fields import is_url
-from dist_ssl.data.catalogue.folders import FileGroup, FileSample, ImageFolder
+from dist_ssl.data.catalogue.file_samples import FileGroup, FileSample
+from dist_ssl.data.catalogue.folders import ImageFolder
 from dist_ssl.data.catalogue.pieces import Kind, Neighbours, Piece, Raster, Tiling
 from dist_ssl.files import digest_of
 

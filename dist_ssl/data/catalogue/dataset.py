@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dist_ssl.data.catalogue.folders import FileGroup, FileSample, ImageFolder
+from dist_ssl.data.catalogue.file_samples import FileGroup, FileSample
+from dist_ssl.data.catalogue.folders import ImageFolder
 from dist_ssl.data.catalogue.pieces import Neighbours, Piece
 from dist_ssl.data.catalogue.selection import AS_RELEASED, Selection
 from dist_ssl.data.catalogue.shards import Shard, shard_error

@@ -2,102 +2,34 @@
 
 import hashlib
 import os
-import re
-import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import compress, islice
-from typing import NamedTuple, Self
+from itertools import compress
+from typing import Self
 
 import numpy as np
 
 from dist_ssl.console import counted
 from dist_ssl.data.catalogue import captions
 from dist_ssl.data.catalogue.captions import Captions
+from dist_ssl.data.catalogue.file_samples import (
+    LOST,
+    FileGroup,
+    FileSample,
+    checksums_of,
+    size_and_date,
+)
 from dist_ssl.data.catalogue.labels import Label
-from dist_ssl.data.catalogue.members import accompanying_arrays
-from dist_ssl.data.catalogue.selection import Selection, some
+from dist_ssl.data.catalogue.selection import some
 from dist_ssl.data.catalogue.tars import StringArray, grouped
-from dist_ssl.data.decoding import dicom
-from dist_ssl.data.decoding.images import BadImage, check_size, is_image_name
+from dist_ssl.data.catalogue.walking import file_ending
 from dist_ssl.errors import UserError
 from dist_ssl.files import digest_of
 from dist_ssl.progress import progress, tracked
-from dist_ssl.storage import local, user_cache
-from dist_ssl.storage.faults import Absent, FileFault, classify
-
-_PROBE_BYTES = 4096
-# The size and date of a file that is not there.
-_LOST = (-1, 0)
-# In these, pixels can change while the size and the rest of the file stay as they are.
-_UNPACKED = (".npy", ".tif", ".tiff", ".dcm", ".dicom", ".bmp", ".ppm", ".pgm")
-_PIECE_BYTES, _MOST_PIECES = 2**16, 256
-_NO_ENDING = "(no ending)"
-_NOT_PHOTOS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
-
-
-class FileSample(NamedTuple):
-    root: str
-    path: str
-    size: int
-    modified: int
-    label: int | None
-    class_name: str | None
-    captions: Captions = ()
-    mask: "FileSample | None" = None
-
-    @property
-    def key(self) -> str:
-        return os.path.splitext(self.path.removesuffix(".gz"))[0]
-
-    @property
-    def full_path(self) -> str:
-        path = os.path.join(self.root, self.path)
-        if path.isascii():
-            return path
-        try:
-            os.fsencode(path)
-        except UnicodeEncodeError:  # Under an ASCII locale.
-            return os.fsdecode(path.encode(errors="surrogateescape"))
-        return path
-
-    def changed(self) -> UserError:
-        return UserError(
-            f"{self.full_path} was changed or removed while its folder was in use. "
-            "Restore it, or start a new run."
-        )
-
-    def read_mask(self) -> bytes | None:
-        return self.mask.read() if self.mask else None
-
-    def read(self) -> bytes:
-        if size_and_date(self.full_path) != (self.size, self.modified):
-            raise self.changed()
-        check_size(self.size, is_own_file=True)
-        try:
-            with local.open_file(self.full_path) as file:
-                return file.read()
-        except FileFault as fault:
-            raise BadImage(f"it {fault}") from None
-
-
-@dataclass(frozen=True)
-class FileGroup:
-    """A sample of several images, which is quick to send to a worker however many they are."""
-
-    first: FileSample
-    paths: StringArray
-    files: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.files)
-
-    def image(self, row: int) -> FileSample:
-        size, modified, _ = self.files[row].tolist()
-        return self.first._replace(path=self.paths[row], size=size, modified=modified)
+from dist_ssl.storage import user_cache
 
 
 @dataclass(frozen=True)
@@ -133,7 +65,7 @@ class ImageFolder:
         classes = sorted({label for label in labels if label is not None})
         places: dict[Label | None, int] = {label: place for place, label in enumerate(classes)}
         rows = (
-            (*(size_and_date(os.path.join(root, path)) if path else _LOST), places.get(label, -1))
+            (*(size_and_date(os.path.join(root, path)) if path else LOST), places.get(label, -1))
             for path, label in zip(paths, labels, strict=True)
         )
         return cls(
@@ -141,7 +73,7 @@ class ImageFolder:
         )
 
     def beside(self, other_paths: Sequence[str]) -> Self:
-        return replace(self, others=dict(Counter(map(_ending, other_paths)).most_common()))
+        return replace(self, others=dict(Counter(map(file_ending, other_paths)).most_common()))
 
     def with_masks(self, paths: list[str], strays: Sequence[str] = ()) -> Self:
         if not (any(paths) or strays):
@@ -176,7 +108,7 @@ class ImageFolder:
     def with_captions_beside(self, text_field: str | None) -> Self:
         rows = tracked("Reading captions", range(len(self.files)))
         found = [captions.beside(self.image(row).full_path, text_field) for row in rows]
-        read = (".json", _ending("a" + (captions.ending_of(text_field) or "")))
+        read = (".json", file_ending("a" + (captions.ending_of(text_field) or "")))
         others = {ending: count for ending, count in self.others.items() if ending not in read}
         return replace(self, others=others).with_captions(found, "files beside the images")
 
@@ -280,25 +212,7 @@ class ImageFolder:
         return found
 
     def _probe(self, rows: range) -> np.ndarray:
-        return np.array([_checksums(self.image(row)) for row in rows], "<u4")
-
-
-def _checksums(sample: FileSample) -> tuple[int, int]:
-    """Of a file's middle, and of as much of it as it takes to notice other pixels."""
-    try:
-        with local.open_file(sample.full_path) as file:
-            file.seek(max(0, sample.size - _PROBE_BYTES) // 2)
-            middle = zlib.crc32(file.read(_PROBE_BYTES))
-            # A PNG file ends with a checksum of all its pixels.
-            file.seek(max(0, sample.size - _PROBE_BYTES))
-            whole = zlib.crc32(file.read(_PROBE_BYTES), middle)
-            if sample.path.lower().endswith(_UNPACKED):
-                for place in range(0, sample.size, max(_PIECE_BYTES, sample.size // _MOST_PIECES)):
-                    file.seek(place)
-                    whole = zlib.crc32(file.read(_PIECE_BYTES), whole)
-    except FileFault:
-        return 0, 0
-    return middle, whole
+        return np.array([checksums_of(self.image(row)) for row in rows], "<u4")
 
 
 def class_folder(path: str) -> str | None:
@@ -310,74 +224,3 @@ def as_text(path: str) -> str:
     if path.isascii():
         return path
     return path.encode(errors="surrogateescape").decode(errors="surrogateescape")
-
-
-def list_files(root: str, selection: Selection) -> tuple[list[str], list[str]]:
-    """The paths of the images, and those of all other files. Both are sorted."""
-    images: list[str] = []
-    others: list[str] = []
-    for path in sorted(_walk(root)):
-        is_image = selection.takes_file(path) or (selection.cuts_files and _is_dicom(root, path))
-        (images if is_image else others).append(path)
-    arrays = accompanying_arrays(images)
-    return [path for path in images if path not in arrays], sorted([*others, *arrays])
-
-
-def _is_dicom(root: str, path: str) -> bool:
-    """Scanners name their files with no ending, or with numbers and dots."""
-    if _ending(path) != _NO_ENDING or path.upper().endswith("DICOMDIR"):
-        return False
-    try:
-        with local.open_file(os.path.join(root, path)) as file:
-            return dicom.is_dicom(file.read(dicom.START_BYTES))
-    except FileFault:
-        return False
-
-
-def holds_photos(root: str, more_than: int) -> bool:
-    return any(islice((path for path in _walk(root) if is_image_name(path)), more_than, None))
-
-
-def _walk(root: str) -> Iterator[str]:
-    return _file_paths(root, "", (os.path.realpath(root),))
-
-
-def _ending(path: str) -> str:
-    found = re.search(r"(?<=[^/])\.[a-z]\w{0,7}(\.gz)?$", path.lower())
-    return found[0] if found else _NO_ENDING
-
-
-def size_and_date(path: str) -> tuple[int, int]:
-    try:
-        status = os.stat(path)
-    except OSError as error:
-        if not isinstance(classify(error), Absent):
-            raise
-        return _LOST
-    return status.st_size, status.st_mtime_ns
-
-
-def _file_paths(root: str, prefix: str, ancestors: tuple[str, ...]) -> Iterator[str]:
-    try:
-        entries = os.scandir(os.path.join(root, prefix))
-    except OSError as error:
-        raise UserError(f"Cannot list {error.filename}: {error.strerror}.") from None
-    with entries:
-        for entry in entries:
-            if entry.name.startswith(".") or entry.name in _NOT_PHOTOS:
-                continue
-            if _is_folder(entry):
-                if (real := os.path.realpath(entry.path)) not in ancestors:
-                    yield from _file_paths(root, f"{prefix}{entry.name}/", (*ancestors, real))
-            elif entry.is_symlink() or entry.is_file():
-                yield prefix + entry.name
-
-
-def _is_folder(entry: os.DirEntry[str]) -> bool:
-    try:
-        return entry.is_dir()
-    except OSError as error:
-        # A link that loops is at most one bad file.
-        if isinstance(classify(error), Absent):
-            return False
-        raise UserError(f"Cannot list {entry.path}: {error.strerror}.") from None

@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 from dist_ssl.config.schema import Data
 from dist_ssl.console import say, still_working
 from dist_ssl.data.catalogue import captions, manifest, tars
-from dist_ssl.data.catalogue.folders import FileSample
+from dist_ssl.data.catalogue.file_samples import FileSample
 from dist_ssl.data.catalogue.pack_input import (
     InputImage,
     ParquetImage,

@@ -15,7 +15,8 @@ from dist_ssl.data.catalogue import tars
 from dist_ssl.data.catalogue.captions import Captions
 from dist_ssl.data.catalogue.cut_folder import CutFolder
 from dist_ssl.data.catalogue.cutting import cut
-from dist_ssl.data.catalogue.folders import FileSample, ImageFolder
+from dist_ssl.data.catalogue.file_samples import FileSample
+from dist_ssl.data.catalogue.folders import ImageFolder
 from dist_ssl.data.catalogue.indexing import Search, open_dataset
 from dist_ssl.data.catalogue.labels import Label
 from dist_ssl.data.catalogue.overview import of_pieces

@@ -11,7 +11,7 @@ import numpy as np
 
 from dist_ssl.config.fields import is_url
 from dist_ssl.console import counted
-from dist_ssl.data.catalogue.folders import FileSample, size_and_date
+from dist_ssl.data.catalogue.file_samples import FileSample, size_and_date
 from dist_ssl.data.catalogue.named_files import size_and_mark
 from dist_ssl.data.catalogue.pieces import File, Kind, Piece
 from dist_ssl.data.catalogue.shard_store import ShardStore

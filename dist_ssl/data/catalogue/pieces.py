@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from dist_ssl.config.schema import Data
-from dist_ssl.data.catalogue.folders import FileSample
+from dist_ssl.data.catalogue.file_samples import FileSample
 from dist_ssl.data.decoding.images import Box
 from dist_ssl.errors import UserError
 

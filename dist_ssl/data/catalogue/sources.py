@@ -15,10 +15,11 @@ from dist_ssl.config.fields import is_bucket, is_url
 from dist_ssl.console import counted
 from dist_ssl.data.catalogue import manifest, named_files, splits, tables
 from dist_ssl.data.catalogue.cutting import cut
-from dist_ssl.data.catalogue.folders import ImageFolder, holds_photos, list_files
+from dist_ssl.data.catalogue.folders import ImageFolder
 from dist_ssl.data.catalogue.pieces import Tiling
 from dist_ssl.data.catalogue.selection import Selection
 from dist_ssl.data.catalogue.shards import PARQUET, TARS, Shard, is_shard_name
+from dist_ssl.data.catalogue.walking import holds_photos, list_files
 from dist_ssl.data.decoding.images import is_scene_name
 from dist_ssl.errors import UserError
 from dist_ssl.redaction import redact_urls

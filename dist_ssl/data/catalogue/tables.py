@@ -11,9 +11,10 @@ import numpy as np
 from dist_ssl.console import say
 from dist_ssl.data.catalogue import captions, columns, csv_files, masks, records
 from dist_ssl.data.catalogue.columns import Listing, NoPaths, Row
-from dist_ssl.data.catalogue.folders import ImageFolder, as_text, class_folder, list_files
+from dist_ssl.data.catalogue.folders import ImageFolder, as_text, class_folder
 from dist_ssl.data.catalogue.labels import Label
 from dist_ssl.data.catalogue.selection import Selection, Unfit, some
+from dist_ssl.data.catalogue.walking import list_files
 from dist_ssl.errors import UserError
 from dist_ssl.storage.faults import FileFault
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageFile
 
 from dist_ssl.errors import Failure
 
@@ -52,7 +52,7 @@ def check_values(size: tuple[int, int], channels: int, dtype: np.dtype) -> None:
         raise BadImage(f"it is over 2 GB when decoded, {_AS_TILES}")
 
 
-def open_with_pillow(content: bytes, formats: tuple[str, ...]) -> Image.Image:
+def open_with_pillow(content: bytes, formats: tuple[str, ...]) -> ImageFile.ImageFile:
     """`Image.open` under our limit on pixels. Pillow's own is lower, and a program may change it.
 
     Pillow has one limit for the whole process, so ours is set only while the header is read.

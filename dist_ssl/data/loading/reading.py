@@ -15,7 +15,7 @@ import numpy as np
 from dist_ssl.config.fields import is_url
 from dist_ssl.data.catalogue import captions, labels, tars
 from dist_ssl.data.catalogue.dataset import Sample, TarSample
-from dist_ssl.data.catalogue.folders import FileGroup, FileSample
+from dist_ssl.data.catalogue.file_samples import FileGroup, FileSample
 from dist_ssl.data.catalogue.piece_reader import PieceReader
 from dist_ssl.data.catalogue.pieces import Neighbours, Piece, Place
 from dist_ssl.data.catalogue.shard_store import ShardStore
