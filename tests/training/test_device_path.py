@@ -102,6 +102,9 @@ ON_ONE_RANK = [
 ]
 
 
+# torch 2.11 tells compiled code that it is being exported. timm then takes a ViT's positions
+# through float32 even at their own size, which is a rounding that only fp64 shows.
+@patch("timm.layers.pos_embed.is_exporting", lambda: False)
 def check_one_rank(world):
     for settings in ON_ONE_RANK:
         step = bare_step(world, *settings, *EXACT)
