@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import sys
 
 
 def collect_old_objects_rarely() -> None:
@@ -10,4 +11,11 @@ def collect_old_objects_rarely() -> None:
     """
     youngest, middle, _ = gc.get_threshold()
     gc.set_threshold(youngest, middle, 1000)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_the_last_collection)
+
+
+def _skip_the_last_collection() -> None:
+    # From 3.9 on, triton lists its uncollected objects as leaks, below our last line.
+    version = getattr(sys.modules.get("triton"), "__version__", "0.0")
+    if tuple(map(int, version.split(".")[:2])) < (3, 9):
+        gc.freeze()
