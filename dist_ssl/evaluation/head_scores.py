@@ -96,7 +96,8 @@ def _score_classes(extractor: Extractor, head: Head, dataset: Dataset, name: str
     with closing(extractor.blocks(dataset, own, f"Scoring {name}", fingerprints=True)) as blocks:
         for block in blocks:
             answers += _answers(head, block)
-            features[len(fingerprints) :][: len(block.features)] = block.features
+            rows = slice(len(fingerprints), len(fingerprints) + len(block.features))
+            features[rows] = block.features
             fingerprints += units_of(block.metadata, block.fingerprints).tolist()
     found = set().union(*world.gather({answer.label for answer in answers}))
     places = _places_among(classes, Labels(name, found))

@@ -82,8 +82,7 @@ class Teaching(NamedTuple):
         """`work` on each of this rank's batches. A collective: all ranks must run it to its end."""
         teacher, config = self.teacher, self.config
         # `eval.fit` may change on a resume.
-        scored = config.eval.model_copy(update={"fit": teacher.identity.fit})
-        config = config.model_copy(update={"eval": scored})
+        config = config.replacing("eval", fit=teacher.identity.fit)
         reader = Extractor(teacher.module, teacher.spec, config, self.world, teacher.hardware)
         wrap = teacher.hardware.host_pixels
         batches = reader.batches(self.dataset, own, label, describe=False, wrap=wrap)

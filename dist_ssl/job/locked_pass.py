@@ -41,8 +41,7 @@ def run_locked_towers(step: Step, dataset: Dataset, run: Workplace, world: World
         return NO_STORES
     if state.step >= step.schedule.last_step:
         return NO_STORES
-    scored = state.config.eval.model_copy(update={"fit": spec.fit})
-    config = state.config.model_copy(update={"eval": scored})
+    config = state.config.replacing("eval", fit=spec.fit)
     reader = Extractor(network.backbone, state.spec, config, world, hardware)
     key = world.on_first(lambda: _key(step, dataset))
     place, dtype = (

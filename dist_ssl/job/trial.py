@@ -26,8 +26,7 @@ def try_steps(config: Config, dataset: Dataset | None, world: World) -> str:
     check_launch(config, world)
     assert dataset is not None
     # The last stage is the one that must fit.
-    views = config.views.model_copy(update={"start_size": None})
-    config = config.model_copy(update={"views": views})
+    config = config.replacing("views", start_size=None)
     hardware = Hardware(config.train, world.device)
     with hardware.tuned():
         order, step, fit, _ = set_up(config, dataset, Origin(), hardware, world)

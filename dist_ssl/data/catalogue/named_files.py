@@ -10,10 +10,11 @@ import numpy as np
 from dist_ssl.config.fields import is_url
 from dist_ssl.data.catalogue import masks, tables
 from dist_ssl.data.catalogue.dataset import shared_length
+from dist_ssl.data.catalogue.file_samples import LOST
 from dist_ssl.data.catalogue.folders import ImageFolder
 from dist_ssl.data.catalogue.selection import Selection
 from dist_ssl.errors import UserError
-from dist_ssl.storage.faults import Absent, FileFault
+from dist_ssl.storage.faults import Absent, as_user_error
 from dist_ssl.storage.locations import query_of, without_query
 from dist_ssl.storage.remote import Storage
 from dist_ssl.storage.store import at_once
@@ -42,12 +43,11 @@ def listed(
 
 def size_and_mark(url: str, storage: Storage) -> tuple[int, int]:
     """As `size_and_date` for a server, whose mark of a file's version need not be a date."""
-    try:
-        size, version = storage.size_and_version(url)
-    except Absent:
-        return -1, 0
-    except FileFault as fault:
-        raise UserError(f"{url} {fault}.") from None
+    with as_user_error(url):
+        try:
+            size, version = storage.size_and_version(url)
+        except Absent:
+            return LOST
     if size is None:
         raise UserError(f"{url} is on a server that does not give its size. Download it.")
     return size, zlib.crc32((version or "").encode())

@@ -1,6 +1,7 @@
 """The rules by which a source's files become samples."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple, Self
 
 from dist_ssl.config.releases import FORMAT_VERSION, Behaviour
@@ -95,6 +96,14 @@ OF_FIRST_MANIFESTS = Selection(ALL, photos_only=True)
 
 class Unfit(UserError):
     """A sound file that these settings cannot make samples of, as words that follow its name."""
+
+
+@contextmanager
+def naming_unfit(location: str) -> Iterator[None]:
+    try:
+        yield
+    except Unfit as words:
+        raise UserError(f"{location} {words}") from None
 
 
 def some(names: Sequence[str]) -> str:

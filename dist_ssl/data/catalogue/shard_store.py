@@ -15,10 +15,9 @@ from typing import BinaryIO, TypeVar
 from dist_ssl.config.fields import is_url
 from dist_ssl.config.schema import Data
 from dist_ssl.data.catalogue import copies, tars
-from dist_ssl.data.catalogue.selection import Unfit
+from dist_ssl.data.catalogue.selection import naming_unfit
 from dist_ssl.data.catalogue.shards import Shard, shard_error
 from dist_ssl.data.catalogue.tars import ShardIndex
-from dist_ssl.errors import UserError
 from dist_ssl.files import digest_of
 from dist_ssl.storage import local, user_cache
 from dist_ssl.storage.faults import FileFault
@@ -104,7 +103,7 @@ class ShardStore:
         def load() -> ShardIndex:
             if known := user_cache.recall("index", shard.url, version):
                 return ShardIndex.from_bytes(known)
-            with _naming(shard):
+            with naming_unfit(shard.location):
                 index = tars.scan(file, self.storage.beat, shard.selection)
             user_cache.remember(index.to_bytes(), "index", shard.url, version)
             return index
@@ -145,7 +144,7 @@ class ShardStore:
 
     def _fetch(self, shard: Shard, key: str) -> tuple[BinaryIO, ShardIndex]:
         size = shard.unpacked_size or shard.size or 0
-        with self.cache.partial_copy(size, self.storage.beat) as copy, _naming(shard):
+        with self.cache.partial_copy(size, self.storage.beat) as copy, naming_unfit(shard.location):
             index = _checked(shard, self.unpack(shard, copy))
             copies.write_index(index, copy, key)
             return self.cache.publish(copy, key), index
@@ -170,14 +169,6 @@ class ShardStore:
                 shutil.copyfileobj(source, download, BLOCK)
             download.trim()
             return parquet.unpack(download.file, copy, shard)
-
-
-@contextmanager
-def _naming(shard: Shard) -> Iterator[None]:
-    try:
-        yield
-    except Unfit as words:
-        raise UserError(f"{shard.location} {words}") from None
 
 
 def _checked(shard: Shard, index: ShardIndex) -> ShardIndex:

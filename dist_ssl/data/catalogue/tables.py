@@ -13,10 +13,10 @@ from dist_ssl.data.catalogue import captions, columns, csv_files, masks, records
 from dist_ssl.data.catalogue.columns import Listing, NoPaths, Row
 from dist_ssl.data.catalogue.folders import ImageFolder, as_text, class_folder
 from dist_ssl.data.catalogue.labels import Label
-from dist_ssl.data.catalogue.selection import Selection, Unfit, some
+from dist_ssl.data.catalogue.selection import Selection, naming_unfit, some
 from dist_ssl.data.catalogue.walking import list_files
 from dist_ssl.errors import UserError
-from dist_ssl.storage.faults import FileFault
+from dist_ssl.storage.faults import as_user_error
 
 _CSV = (".csv", ".tsv")
 EXTENSIONS = (*_CSV, *records.JSON_LINES)
@@ -66,10 +66,8 @@ def of_files(root: str, paths: list[str], others: list[str], selection: Selectio
     """A folder with no table. Where it has masks, they are not images."""
     if selection.is_former:
         return ImageFolder.of(root, paths).beside(others)
-    try:
+    with naming_unfit(root):
         pairs = masks.pair_in_folder(paths, selection.mask_field)
-    except Unfit as words:
-        raise UserError(f"{root} {words}") from None
     if pairs:
         classes = [class_folder(masks.without_images_folder(path)) for path in pairs.images]
         unused = set(paths).difference(*pairs)
@@ -89,12 +87,8 @@ def with_masks_in(images: ImageFolder, folder: str, selection: Selection) -> Ima
 
 def _listing(table: str, selection: Selection, label_field: str | None) -> Listing:
     reader = csv_files if table.lower().endswith(_CSV) else records
-    try:
+    with as_user_error(table), naming_unfit(table):
         listing: Listing = reader.read(table, selection, label_field)
-    except FileFault as fault:
-        raise UserError(f"{table} {fault}.") from None
-    except Unfit as words:
-        raise UserError(f"{table} {words}") from None
     if not listing.rows:
         raise UserError(f"{table} lists no images.")
     for row in listing.rows:

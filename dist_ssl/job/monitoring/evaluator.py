@@ -49,9 +49,7 @@ Painter = Callable[[str, str, Callable[[], bytes]], None]
 def evaluation_config(config: Config, dataset: Dataset) -> Config:
     """Skipped shards of the training data must not match their namesakes in other sets."""
     skipped = skipped_locations(dataset.shards, config.data.skip_shards)
-    return config.model_copy(
-        update={"data": config.data.model_copy(update={"skip_shards": skipped})}
-    )
+    return config.replacing("data", skip_shards=skipped)
 
 
 class ScoredSets:
